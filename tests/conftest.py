@@ -1,0 +1,40 @@
+"""Keeps every test, and every process that a test starts, on the CPU and on this machine."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import loopback_guard
+
+_TESTS = Path(__file__).parent
+_HOME = Path(tempfile.mkdtemp(prefix="flax-profiling-tests-"))
+_CLOSED_PORT = "127.0.0.1:9"
+_IMPORT_PATH = [_TESTS / "offline", _TESTS.parent, _TESTS, os.environ.get("PYTHONPATH")]
+
+# Set on import, not in a fixture: libraries read these when test modules import them.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    # Google's clients, tensorstore and JAX look for a cloud metadata server by default.
+    NO_GCE_CHECK="true",
+    GCE_METADATA_HOST=_CLOSED_PORT,
+    GCE_METADATA_IP=_CLOSED_PORT,
+    GCE_METADATA_ROOT=_CLOSED_PORT,
+    TPU_SKIP_MDS_QUERY="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_ERROR_REPORTING="false",
+    DO_NOT_TRACK="true",
+    XDG_CACHE_HOME=str(_HOME / "cache"),
+    XDG_STATE_HOME=str(_HOME / "state"),
+    PYTHONPATH=os.pathsep.join(str(path) for path in _IMPORT_PATH if path),
+)
+# A proxy on loopback would carry requests past the guard.
+for _name in ("http_proxy", "https_proxy", "all_proxy"):
+    os.environ.pop(_name, None)
+    os.environ.pop(_name.upper(), None)
+
+loopback_guard.install()
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_HOME, ignore_errors=True)
