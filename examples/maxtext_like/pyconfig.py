@@ -34,7 +34,8 @@ def load_config(arguments: Sequence[str]) -> Config:
     if missing := TYPES.keys() - values.keys():
         raise ConfigError(f"{BASE_YML} must set every key; add {', '.join(sorted(missing))}")
     preset = PRESETS[values["model_name"]]
-    return Config(**values | {key: size for key, size in preset.items() if values[key] == -1})
+    values |= {key: size for key, size in preset.items() if values[key] == -1}
+    return Config(**values)
 
 
 def parse_override(argument: str) -> tuple[str, Any]:

@@ -1,0 +1,46 @@
+# Needs only Python 3.11 or newer. Everything is installed into $(VENV).
+#   make demo ARGS="steps=50 model_name=gpt3-1m"
+#   make test ARGS="-k window" PYTHON=python3.12 VENV=.venv-3.12
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+BIN := $(VENV)/bin
+# Without cached bytecode, importing JAX takes several times longer in every process.
+unexport PYTHONDONTWRITEBYTECODE
+
+# uv is several times faster; pip is the fallback because only it reads pip.conf.
+install = $(BIN)/uv pip install --quiet --python $(BIN)/python --editable $(1) \
+	|| $(BIN)/python -m pip install --quiet --editable $(1)
+
+.PHONY: demo test lint install
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/maxtext_like/train.py examples/maxtext_like/base.yml $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(VENV)/.installed-dev
+
+$(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "Python 3.11 or newer is needed. Name one: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	@touch $@
+
+$(VENV)/.installed: pyproject.toml | $(VENV)/.created
+	@echo "Installing flax_profiling and its dependencies into $(VENV)"
+	@$(call install,.)
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(VENV)/.created
+	@echo "Installing flax_profiling and its development tools into $(VENV)"
+	@$(call install,'.[dev]')
+	@touch $@ $(VENV)/.installed
