@@ -1,0 +1,1 @@
+"""The event log: its layout, its writer and its reader."""

@@ -1,0 +1,56 @@
+"""Names in a job folder, and the version of what is stored there."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+FORMAT = "1.0"
+CHECKPOINTS = "checkpoints"
+CAPTURES = "plugins/profile"
+
+Event = dict[str, Any]
+
+
+def run_name(name: str, process_index: int) -> str:
+    return f"{name}-{process_index}"
+
+
+def process_index(folder: str) -> int | None:
+    match = re.fullmatch(r".+-(\d+)", folder, re.ASCII)
+    return int(match[1]) if match else None
+
+
+def manifest_path(run: str, attempt: int) -> str:
+    return f"{run}/manifest-{attempt:04d}.json"
+
+
+def stream_path(run: str, stream: str, attempt: int) -> str:
+    """`stream` is `events` (timing), `metrics` (scalars) or `notes` (findings and captures)."""
+    return f"{run}/{stream}-{attempt:04d}.jsonl"
+
+
+def attempt_of(path: str) -> int | None:
+    match = re.search(r"-(\d+)\.jsonl?$", path, re.ASCII)
+    return int(match[1]) if match else None
+
+
+def json_number(value: float) -> float | str:
+    """JSON has no NaN or infinity, so they are stored as the strings that `float` reads."""
+    if math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def flat_row(step: int, scalars: dict[str, float], *reserved: str) -> dict[str, Any]:
+    """A step's scalars beside its number. A metric whose key is taken moves under `metrics/`."""
+    row: dict[str, Any] = {"step": step}
+    for key, value in scalars.items():
+        row[f"metrics/{key}" if key == "step" or key in reserved else key] = value
+    return row
+
+
+def loss_key(keys: Iterable[str]) -> str | None:
+    """The metric that is most likely the training loss."""
+    losses = [key for key in keys if "loss" in key.lower() and not key.startswith("eval/")]
+    return min(losses, key=lambda key: (key.rpartition("/")[2] != "loss", len(key)), default=None)

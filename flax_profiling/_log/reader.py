@@ -1,0 +1,90 @@
+"""Reads the event logs of a job folder, passing over lines that are torn or damaged."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from flax_profiling._errors import FormatError
+from flax_profiling._log import layout
+from flax_profiling._log.layout import Event
+from flax_profiling._storage.store import Store
+
+_TAIL_BYTES = 1 << 18
+
+
+class RunLog:
+    """What one process wrote, over all attempts."""
+
+    def __init__(self, store: Store, run: str) -> None:
+        self.store = store
+        self.run = run
+        numbers = map(layout.attempt_of, store.files(run, "manifest-*.json"))
+        self.attempts = sorted(number for number in numbers if number is not None)
+
+    def manifest(self, attempt: int) -> dict[str, Any]:
+        """The attempt's manifest; empty if it is damaged."""
+        data = b"".join(self.store.chunks(layout.manifest_path(self.run, attempt)))
+        manifest = _parse_one(data) or {}
+        self._check_format(manifest)
+        return manifest
+
+    def records(self, stream: str, attempt: int) -> Iterator[Event]:
+        for record in read_records(self.store, layout.stream_path(self.run, stream, attempt)):
+            if "format" in record:
+                self._check_format(record)
+            yield record
+
+    def last_records(self, stream: str, attempt: int) -> list[Event]:
+        """The records near the end of a stream, without reading the rest."""
+        try:
+            data = self.store.tail(layout.stream_path(self.run, stream, attempt), _TAIL_BYTES)
+        except FileNotFoundError:
+            return []
+        return list(parse_lines([data]))
+
+    def _check_format(self, record: dict[str, Any]) -> None:
+        version = str(record.get("format", layout.FORMAT))
+        major = version.partition(".")[0]
+        if major.isdecimal() and int(major) > int(layout.FORMAT.partition(".")[0]):
+            raise FormatError(
+                f"{self.store.url} was written in format {version}, and this flax_profiling reads "
+                f"format {layout.FORMAT}. Upgrade flax_profiling to open it."
+            )
+
+
+def run_folders(store: Store) -> list[str]:
+    """The folders that are named like runs, by process index."""
+    indexed = [(layout.process_index(folder), folder) for folder in store.folders()]
+    return [folder for _, folder in sorted(pair for pair in indexed if pair[0] is not None)]
+
+
+def read_records(store: Store, path: str) -> Iterator[Event]:
+    try:
+        yield from parse_lines(store.chunks(path))
+    except FileNotFoundError:
+        return
+
+
+def parse_lines(chunks: Iterable[bytes]) -> Iterator[Event]:
+    rest = b""
+    for chunk in chunks:
+        lines, _, rest = (rest + chunk).rpartition(b"\n")
+        yield from _parse_block(lines)
+    yield from _parse_block(rest)
+
+
+def _parse_block(lines: bytes) -> list[Event]:
+    try:
+        # One call for a block is three times faster than one for each line.
+        records = json.loads(b"[" + lines.replace(b"\n", b",") + b"]")
+    except (ValueError, RecursionError):
+        records = map(_parse_one, lines.split(b"\n"))
+    return [record for record in records if type(record) is dict and "type" in record]
+
+
+def _parse_one(data: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None

@@ -1,0 +1,54 @@
+"""Where one process writes its part of a job folder."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from flax_profiling._storage.append import AppendFile
+from flax_profiling._storage.store import LocalStore, Store
+
+
+class Workspace:
+    """A job folder on a file system. Paths are relative to the job folder."""
+
+    def __init__(self, url: str, local: Path, run_name: str) -> None:
+        self.url = url
+        self.local = local
+        self.run_name = run_name
+        self.store: Store = LocalStore(local)
+
+    def check(self) -> None:
+        """Raises unless the folder can be written. Comes before any read or write."""
+        folder = self.local / self.run_name
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+                probe.write(b"\n")
+        except OSError as error:
+            raise type(error)(
+                f"Cannot write to {self.local}: {error.strerror}. "
+                "Pass an output_dir that is a writable folder."
+            ) from error
+
+    def start(self, on_failure: Callable[[str], None]) -> None:
+        """Begins background delivery. `on_failure` gets a message for each failed delivery."""
+
+    def open_growing(self, path: str) -> AppendFile:
+        return AppendFile(self.local / path)
+
+    def deliver(self, path: str) -> None:
+        """Announces that `local / path` is finished and will not change. Never blocks."""
+
+    def wait_for(self, path: str, timeout: float) -> bool:
+        """Waits until a delivered file can be read under `url`."""
+        return True
+
+    def hurry(self) -> None:
+        """Asks for what has been written to be delivered now. Never blocks."""
+
+    def close(self, timeout: float) -> None:
+        """Delivers what is left, for at most `timeout` seconds."""
+
+
+def open_workspace(url: str, run_name: str) -> Workspace:
+    return Workspace(url, Path(url), run_name)
