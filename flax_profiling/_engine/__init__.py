@@ -1,0 +1,1 @@
+"""The run: hooks, step timing and recording."""

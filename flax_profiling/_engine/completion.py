@@ -1,0 +1,109 @@
+"""Notes when the device finishes each step, without making the training thread wait."""
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from flax_profiling._worker import spawn
+
+# How many steps are checked for metrics that finish before the state does.
+_TRIAL_STEPS = 8
+
+
+class Completions:
+    """Calls `finish(item)` for each submitted item, in order, as soon as its arrays are ready."""
+
+    def __init__(self, finish: Callable[[Any], None], on_error: Callable[[Exception], None]):
+        self._finish = finish
+        self._on_error = on_error
+        self._queue: queue.SimpleQueue[tuple[Any, list[jax.Array]] | None] = queue.SimpleQueue()
+        # Each is written by one thread only, so neither needs a lock.
+        self._submitted = 0
+        self._finished = 0
+        self._thread = spawn("completions", self._watch)
+
+    @property
+    def pending(self) -> int:
+        return self._submitted - self._finished
+
+    def submit(self, item: Any, arrays: list[jax.Array]) -> None:
+        if self._submitted == self._finished and all_ready(arrays):
+            # Waking the thread would cost more than a very short step.
+            self._finish(item)
+        else:
+            self._submitted += 1
+            self._queue.put((item, arrays))
+
+    def drain(self, timeout: float | None = None) -> bool:
+        if not self.pending:
+            return True
+        drained = threading.Event()
+        self._queue.put((drained, []))
+        return drained.wait(timeout)
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join(1.0)
+
+    def _watch(self) -> None:
+        while (entry := self._queue.get()) is not None:
+            item, arrays = entry
+            if isinstance(item, threading.Event):
+                item.set()
+                continue
+            try:
+                _wait(arrays)
+            except Exception as error:
+                self._on_error(error)
+            self._finish(item)
+            self._finished += 1
+            del entry, item, arrays
+
+
+def all_ready(arrays: list[Any]) -> bool:
+    for array in arrays:  # noqa: SIM110 - a generator would double the cost
+        # is_ready() on a deleted array can crash the process.
+        if not (array.is_deleted() or array.is_ready()):
+            return False
+    return True
+
+
+def _wait(arrays: list[jax.Array]) -> None:
+    for array in arrays:
+        try:
+            array.block_until_ready()
+        except Exception:
+            if not array.is_deleted():
+                raise
+
+
+class StateMarker:
+    """Stands in for the state when the metrics do not show that the step has finished.
+
+    The state itself cannot be waited for, because the next step may take its buffers.
+    """
+
+    def __init__(self) -> None:
+        self.in_use = True
+        self._needed = False
+        self._trials = _TRIAL_STEPS
+
+    def mark(self, state: Any, metrics: list[jax.Array]) -> list[jax.Array]:
+        self._trials -= 1
+        self.in_use = self._needed or self._trials > 0 or not metrics
+        if not self._needed and not all_ready(metrics):
+            return metrics
+        leaves = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
+        leaf = max(leaves, key=lambda leaf: leaf.size, default=None)
+        if leaf is None or not leaf.size or all_ready([leaf]):
+            return metrics
+        self._needed = self.in_use = True
+        return [*metrics, flax_profiling_marker(leaf.addressable_data(0))]
+
+
+@jax.jit
+def flax_profiling_marker(array: jax.Array) -> jax.Array:
+    return array[(0,) * array.ndim]

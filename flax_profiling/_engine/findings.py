@@ -1,0 +1,81 @@
+"""Logs each finding once, stores it, and folds its repeats."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from flax_profiling._errors import describe, logger
+from flax_profiling._log.layout import Event
+
+_MAX_PER_KIND = 100
+_UPDATE_SECONDS = 10.0
+
+
+class Findings:
+    """Safe to use from any thread."""
+
+    def __init__(
+        self, store: Callable[[Event], None], now: Callable[[], float], step: Callable[[], int]
+    ) -> None:
+        self._store = store
+        self._now = now
+        self._step = step
+        self._lock = threading.RLock()
+        self._kinds: dict[str, dict[str, Event]] = {}
+        self._changed: dict[tuple[str, str], Event] = {}
+        self._updated = now()
+
+    def report(
+        self,
+        kind: str,
+        message: str,
+        advice: str,
+        *,
+        key: str = "",
+        step: int | None = None,
+        cost_seconds: float = 0.0,
+        **details: Any,
+    ) -> None:
+        """A repeat of `kind` and `key` adds to the count and the cost, and renews `details`."""
+        step = self._step() if step is None else step
+        with self._lock:
+            known = self._kinds.setdefault(kind, {})
+            if key not in known and len(known) >= _MAX_PER_KIND:
+                key, message = "(more)", f"{message} Further findings of this kind are folded here."
+            finding = known.get(key)
+            if finding is not None:
+                finding.update(details, last_step=step, count=finding["count"] + 1)
+                finding["cost_seconds"] += cost_seconds
+                self._changed[kind, key] = finding
+                return
+            finding = known[key] = {
+                "type": "finding",
+                "time": self._now(),
+                "kind": kind,
+                "key": key,
+                "step": step,
+                "last_step": step,
+                "count": 1,
+                "cost_seconds": float(cost_seconds),
+                "message": message,
+                "advice": advice,
+                **details,
+            }
+            self._store(dict(finding))
+        logger.warning("%s %s", message, advice)
+
+    def internal_error(self, where: str, error: Exception) -> None:
+        self.report(
+            "internal_error",
+            f"{where} failed, and training goes on: {describe(error)}.",
+            "Some records may be missing; please report this as a bug in flax_profiling.",
+            key=where,
+        )
+
+    def store_repeats(self, at_once: bool = False) -> None:
+        with self._lock:
+            if self._changed and (at_once or self._now() - self._updated > _UPDATE_SECONDS):
+                self._updated = self._now()
+                for finding in self._changed.values():
+                    self._store(dict(finding))
+                self._changed.clear()

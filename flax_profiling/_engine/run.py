@@ -1,0 +1,326 @@
+"""`Run`: the callbacks around a training loop that the user owns."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from flax_profiling import _checks
+from flax_profiling._engine import hooks, lifecycle
+from flax_profiling._engine.callback import Callback, RunInfo, Step
+from flax_profiling._engine.preemption import Preemption
+from flax_profiling._engine.session import Session
+from flax_profiling._engine.settings import checked_settings
+from flax_profiling._errors import logger
+from flax_profiling._log.layout import Event
+from flax_profiling._storage.store import Location
+
+State = TypeVar("State")
+Batch = TypeVar("Batch")
+Batches = Iterable[Batch] | Callable[[int], Iterable[Batch]]
+
+_RESERVED_SPANS = ("productive", "startup", "lost_work", "downtime", "other")
+# After an error the device may never finish, as when a peer has left a collective.
+_DRAIN_AFTER_ERROR_SECONDS = 10.0
+_MAX_UNDELIVERED_EVENTS = 1_000_000
+
+
+class Run:
+    """One process's part in one attempt of a job, as a context manager.
+
+    Args:
+        name: The job's name. The same name is the same job. None makes a new job.
+        output_dir: A local folder or `gs://` address, which gets one folder for each job.
+        group: A label for related jobs. By default the name.
+        config: Settings to store with the job. Secrets in them are redacted.
+        callbacks: Their begin hooks run in this order, and their end hooks in reverse.
+        max_steps: The step after which `batches` ends, counted over all attempts.
+        start_step: The number of steps already done. Given, `restore` restores nothing.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        output_dir: Location = "runs",
+        group: str | None = None,
+        config: Any = None,
+        callbacks: Iterable[Callback] = (),
+        max_steps: int | None = None,
+        start_step: int | None = None,
+    ) -> None:
+        self._settings = checked_settings(name, output_dir, group, config, max_steps, start_step)
+        self._callbacks = hooks.checked(callbacks)
+        self._opened: Session | None = None
+        self._closed = False
+        self._begun: list[Callback] = []
+        self._events: deque[Event] = deque(maxlen=_MAX_UNDELIVERED_EVENTS)
+        self._stack = contextlib.ExitStack()
+        self._waited = 0.0
+        self._fetched = 0.0
+        self._began = 0.0
+        self._signal_seen = False
+        self._overran = False
+
+    @property
+    def info(self) -> RunInfo:
+        return self._any_session().info
+
+    @property
+    def completed_steps(self) -> int:
+        """The number of steps dispatched so far, over all attempts."""
+        return self._any_session().step
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the loop should end, or None. A loop that does not use `batches` checks this."""
+        return self._any_session().stop_reason
+
+    def __enter__(self) -> Self:
+        if self._opened is not None:
+            raise RuntimeError("This Run was already used. Make a new one; its callbacks can stay.")
+        can_restore = any(getattr(callback, "_restores", False) for callback in self._callbacks)
+        with contextlib.ExitStack() as stack:
+            session = lifecycle.open_session(self._settings, can_restore, stack)
+            self._preemption = Preemption()
+            self._stack = stack.pop_all()
+        self._opened = session
+        session.step = session.recorder.last_step = self._settings.start_step or 0
+        self._hooks = hooks.Hooks(self._callbacks, session.findings)
+        if self._hooks.event:
+            session.recorder.observers.append(lambda events, _: self._events.extend(events))
+        try:
+            for callback in self._callbacks:
+                callback.on_run_begin(self)
+                self._begun.append(callback)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        session = self._session
+        session.current = None
+        failure = error if lifecycle.is_failure(error) else None
+        clean_up = hooks.CleanUp(failure)
+        clean_up.run(session.settle, _DRAIN_AFTER_ERROR_SECONDS if failure else None)
+        if session.first_bad_step is not None:
+            session.stop_reason = "nonfinite"
+        clean_up.run(self._deliver_events)
+        failure = clean_up.error
+        for callback in reversed(self._begun):
+            clean_up.run(self._hooks.bind(callback, "on_run_end"), self, failure)
+        clean_up.run(session.cluster.close, clean_up.error is None)
+        clean_up.run(lifecycle.end_attempt, session, clean_up, self._preemption.signalled)
+        clean_up.run(self._stack.close)
+        clean_up.run(self._preemption.close)
+        session.state = None
+        self._closed = True
+        if clean_up.error is not None and clean_up.error is not error:
+            raise clean_up.error
+
+    def restore(self, state: State) -> State:
+        """The newest checkpoint, shaped and sharded like `state`; with none, `state` itself."""
+        session = self._session
+        if session.start_step is not None:
+            raise RuntimeError("Call run.restore once, before run.batches and run.step.")
+        step = self._settings.start_step
+        if step is None and session.restorer is not None:
+            state, step = session.restorer(state)
+        session.state = state
+        self._start(step or 0)
+        return state
+
+    def batches(self, batches: Batches[Batch]) -> Iterator[Batch]:
+        """Yields batches until the run should stop, and times the wait for each.
+
+        `batches` is an iterable, or `f(completed_steps) -> iterable` so that data resumes too.
+        """
+        if not (
+            callable(batches) or hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
+        ):
+            raise TypeError(
+                "batches must be an iterable, or a function from the number of completed steps "
+                f"to one, but got {batches!r}."
+            )
+        session = self._started_session()
+        if session.stop_reason == "data_exhausted":  # The loop is beginning another epoch.
+            session.stop_reason = None
+        return self._batches(session, batches)
+
+    def step(self) -> contextlib.AbstractContextManager[Step]:
+        """Wraps one update. Call `report` on what it gives."""
+        return _StepScope(self)
+
+    def span(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Counts the time inside under `name` in the goodput. Pending steps finish first."""
+        if _checks.text("A span's name", name) in _RESERVED_SPANS:
+            raise ValueError(f"{name!r} is a goodput category that no span can join. Rename it.")
+        if threading.get_ident() != self._session.thread:
+            raise RuntimeError("A span measures the training thread. Open it there.")
+        return self._session.span(name)
+
+    def log(self, scalars: Mapping[str, Any]) -> None:
+        """Records more scalars at the current step, without waiting for the device."""
+        self._session.submit_log(scalars)
+
+    def request_stop(self, reason: str = "requested") -> None:
+        """Ends the loop of every process at one step. Any thread may call this."""
+        self._session.request_stop(_checks.text("reason", reason))
+
+    def _any_session(self) -> Session:
+        if self._opened is None:
+            raise RuntimeError("This Run has not begun. Use it as `with Run(...) as run:`.")
+        return self._opened
+
+    @property
+    def _session(self) -> Session:
+        if self._closed:
+            raise RuntimeError("This Run has ended. Keep this call inside its `with` block.")
+        return self._opened or self._any_session()
+
+    def _started_session(self) -> Session:
+        session = self._session
+        if session.start_step is None:
+            self._start(self._settings.start_step or 0)
+        return session
+
+    def _start(self, step: int) -> None:
+        session = self._session
+        session.step = session.recorder.last_step = step
+        # These may refuse, and the attempt has then rolled nothing back.
+        for check in session.on_start:
+            check()
+        session.start_step = step
+        session.emit("start", step=step)
+        if session.max_steps is not None and step >= session.max_steps:
+            if step:
+                logger.warning("The job is at step %d already. Raise max_steps to go on.", step)
+            session.stop_reason = "max_steps"
+        elif self._preemption.noticed_before(step):
+            session.stop_reason = "preempted"
+
+    def _batches(self, session: Session, batches: Any) -> Iterator[Any]:
+        now = session.now
+        iterator = None
+        while True:
+            if session.current is None:
+                self._poll(session, 2 * session.step + 1)
+                if session.stop_reason is not None:
+                    return
+            asked = now()
+            session.fetching = True
+            try:
+                if iterator is None:
+                    iterator = self._open_data(session, batches)
+                batch = next(iterator)
+            except StopIteration:
+                session.stop_reason = session.stop_reason or "data_exhausted"
+                return
+            finally:
+                session.fetching = False
+                self._fetched = now()
+                self._waited += self._fetched - asked
+            yield batch
+
+    def _open_data(self, session: Session, batches: Any) -> Iterator[Any]:
+        if callable(batches) and not hasattr(batches, "__iter__"):
+            batches = batches(session.step)
+        elif 0 < session.step == session.start_step and self._settings.start_step is None:
+            logger.warning(
+                "The job resumed at step %d, but its data starts from the beginning. Pass a "
+                "function, batches(completed_steps), that skips what was used.",
+                session.step,
+            )
+        return iter(batches)
+
+    def _begin_step(self) -> Step:
+        session = self._started_session()
+        if session.current is not None:
+            raise RuntimeError("run.step() is already open. Use one for each update, not nested.")
+        if session.stop_reason is not None:
+            self._overrun(session)
+        step = Step(session.step + 1, session.state)
+        for hook in self._hooks.step_begin:
+            hook(self, step)
+        step.state = None
+        session.current = step
+        self._began = session.now()
+        return step
+
+    def _end_step(self, step: Step) -> None:
+        session = self._session
+        dispatched = session.now()
+        fetched = self._fetched if self._waited else self._began
+        session.current = None
+        session.step = step.number
+        session.state = step.state
+        session.submit_step(step, (fetched - self._waited, fetched, self._began, dispatched))
+        self._waited = 0.0
+        for hook in self._hooks.step_end:
+            hook(self, step)
+        step.state = None
+        if self._events:
+            self._deliver_events()
+        if session.stop_reason is None and step.number == session.max_steps:
+            session.stop_reason = "max_steps"
+        if self._preemption.reached(step.number):
+            session.stop_reason = session.stop_reason or "preempted"
+        self._poll(session, 2 * step.number)
+
+    def _poll(self, session: Session, point: int) -> None:
+        if self._preemption.signalled and not self._signal_seen:
+            self._signal_seen = True
+            session.request_stop("preempted")
+        for topic, value in session.cluster.poll(point):
+            if topic == "stop":
+                session.stop_reason = session.stop_reason or value
+            for act in session.on_decision.get(topic, ()):
+                act(value)
+
+    def _overrun(self, session: Session) -> None:
+        """The loop begins a step although the run should stop."""
+        if session.stop_reason == "data_exhausted":
+            session.stop_reason = None
+        elif self._waited:
+            return  # The request came after this step's batch was fetched.
+        elif session.stop_reason == "preempted" or self._signal_seen:
+            session.stop_reason = "preempted"
+            raise lifecycle.Preempted(143)
+        elif not self._overran:
+            self._overran = True
+            logger.warning(
+                "The loop goes on although the run should stop (%s). Take batches from "
+                "run.batches, or break when run.stop_reason is set.",
+                session.stop_reason,
+            )
+
+    def _deliver_events(self) -> None:
+        for _ in range(len(self._events)):
+            event = self._events.popleft()
+            for hook in self._hooks.event:
+                hook(self, event)
+
+
+class _StepScope:
+    __slots__ = ("_run", "_step")
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __enter__(self) -> Step:
+        self._step = self._run._begin_step()
+        return self._step
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self._run._end_step(self._step)
+        else:
+            self._run._session.current = None

@@ -1,0 +1,42 @@
+"""A run's checked options."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from flax_profiling import _checks
+from flax_profiling._storage.store import Location, resolve
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str | None
+    output_dir: str
+    group: str | None
+    config: Any
+    max_steps: int | None
+    start_step: int | None
+
+
+def checked_settings(
+    name: str | None,
+    output_dir: Location,
+    group: str | None,
+    config: Any,
+    max_steps: int | None = None,
+    start_step: int | None = None,
+) -> Settings:
+    max_steps = _checks.optional_whole("max_steps", max_steps, 0)
+    start_step = _checks.optional_whole("start_step", start_step, 0)
+    if max_steps is not None and start_step is not None and start_step > max_steps:
+        raise ValueError(
+            f"start_step={start_step} is past max_steps={max_steps}. Both are absolute: for "
+            f"{max_steps} more steps, pass max_steps={start_step + max_steps}."
+        )
+    return Settings(
+        name=None if name is None else _checks.job_name(name),
+        output_dir=resolve(output_dir),
+        group=None if group is None else _checks.text("group", group),
+        config=config,
+        max_steps=max_steps,
+        start_step=start_step,
+    )

@@ -1,0 +1,84 @@
+"""`Trainer`: the plain training loop, written on the public `Run`."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from flax_profiling import _checks
+from flax_profiling._engine import environment, hooks
+from flax_profiling._engine.callback import Callback
+from flax_profiling._engine.run import Batches, Run
+from flax_profiling._engine.settings import checked_settings
+from flax_profiling._storage.store import Location
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """How a fit ended. `directory` is the job folder, which `load_job` opens."""
+
+    state: Any = field(repr=False)
+    step: int
+    stop_reason: str
+    directory: str
+
+
+class Trainer:
+    """Runs `step_fn(state, batch) -> (state, metrics)`, which it never jits or inspects.
+
+    The options are those of `Run`.
+    """
+
+    def __init__(
+        self,
+        step_fn: Callable[[Any, Any], tuple[Any, Any]],
+        *,
+        name: str | None = None,
+        output_dir: Location = "runs",
+        group: str | None = None,
+        config: Any = None,
+        callbacks: Iterable[Callback] = (),
+    ) -> None:
+        _checks.function("step_fn", step_fn, "step_fn(state, batch) -> (state, metrics)")
+        self._step_fn = step_fn
+        self._settings = checked_settings(name, output_dir, group, config)
+        self._callbacks = hooks.checked(callbacks)
+
+    def add_callback(self, callback: Callback) -> None:
+        """Adds a callback for the fits to come. A built-in that repeats one takes its place."""
+        hooks.add_to(self._callbacks, callback, environment.in_notebook())
+
+    def fit(
+        self,
+        state: Any,
+        batches: Batches[Any],
+        *,
+        max_steps: int | None = None,
+        start_step: int | None = None,
+    ) -> FitResult:
+        """Trains until `max_steps`, the end of the data, or a request to stop."""
+        with Run(
+            name=self._settings.name,
+            output_dir=self._settings.output_dir,
+            group=self._settings.group,
+            config=self._settings.config,
+            callbacks=self._callbacks,
+            max_steps=max_steps,
+            start_step=start_step,
+        ) as run:
+            state = run.restore(state)
+            for batch in run.batches(batches):
+                with run.step() as step:
+                    state, metrics = _pair(self._step_fn(state, batch))
+                    step.report(metrics, state=state)
+        assert run.stop_reason is not None
+        return FitResult(state, run.completed_steps, run.stop_reason, run.info.directory)
+
+
+def _pair(outputs: Any) -> tuple[Any, Any]:
+    if type(outputs) not in (tuple, list) or len(outputs) != 2:
+        size = f" of {len(outputs)}" if isinstance(outputs, tuple | list) else ""
+        raise TypeError(
+            f"step_fn must return (state, metrics), but returned a {type(outputs).__name__}{size}. "
+            "With no metrics, return (state, {})."
+        )
+    return outputs[0], outputs[1]
