@@ -1,0 +1,23 @@
+"""Peak dense bfloat16 rates, for MFU. docs/metrics.md gives the sources."""
+
+import re
+
+# Of one JAX device, by its `device_kind`. The first match counts.
+_PEAK_TFLOPS = (
+    (r"TPU v4", 275.0),
+    (r"TPU v5e|TPU v5 lite", 197.0),
+    (r"TPU v5p?", 459.0),
+    (r"TPU v6e|TPU v6 lite", 920.0),
+    (r"TPU7x", 1155.0),  # A chip is two devices.
+    (r"NVIDIA A100.*", 312.0),
+    (r"NVIDIA H100 PCIe", 756.0),
+    (r"NVIDIA H100 80GB HBM3|NVIDIA H100 SXM.*|NVIDIA H200", 989.0),
+    (r"NVIDIA B200", 2250.0),
+    (r"AMD Instinct MI300X", 1307.0),
+)
+
+
+def peak_flops(device_kind: str) -> float | None:
+    """None for a kind that is not listed: variants of one model differ too much to guess."""
+    rates = (rate for pattern, rate in _PEAK_TFLOPS if re.fullmatch(pattern, device_kind))
+    return next((rate * 1e12 for rate in rates), None)

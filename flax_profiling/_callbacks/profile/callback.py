@@ -1,0 +1,83 @@
+"""`ProfileCallback`: its options, and its hooks."""
+
+from collections.abc import Iterable
+
+import jax
+
+from flax_profiling import _checks
+from flax_profiling._callbacks.profile.delivery import Reporter
+from flax_profiling._callbacks.profile.schedule import Schedule
+from flax_profiling._callbacks.profile.windows import Windows
+from flax_profiling._engine.callback import Builtin, Step
+from flax_profiling._engine.run import Run
+from flax_profiling._tracers.xplane import XplaneTracer
+
+
+class ProfileCallback(Builtin):
+    """Captures profiler traces of chosen steps into the job folder.
+
+    Args:
+        skip_first: Steps of this attempt to let pass first. None schedules no window.
+        num_steps: The length of each window.
+        every: Repeats the window after this many steps.
+        at_steps: The first steps of windows, counted over the whole job. They replace the
+            default window.
+        all_processes: Every process captures, not only process 0.
+        backend: "xplane" for JAX's profiler.
+        options: Passed to JAX's profiler as they are. By default Python is not traced.
+        reporters: Each is called with every finished `Capture`, on a background thread.
+        strict: A capture that fails raises `ProfilerError`, in place of a finding.
+    """
+
+    _single = False
+
+    def __init__(
+        self,
+        *,
+        skip_first: int | None = 1,
+        num_steps: int = 5,
+        every: int | None = None,
+        at_steps: Iterable[int] = (),
+        all_processes: bool = False,
+        backend: str = "xplane",
+        options: jax.profiler.ProfileOptions | None = None,
+        reporters: Iterable[Reporter] = (),
+        strict: bool = False,
+    ) -> None:
+        firsts = {_checks.whole("at_steps", s, 1) for s in _checks.several("at_steps", at_steps)}
+        self.schedule = Schedule(
+            skip_first=_checks.optional_whole("skip_first", skip_first, 0),
+            num_steps=_checks.whole("num_steps", num_steps, 1),
+            every=_checks.optional_whole("every", every, 1),
+            at_steps=tuple(sorted(firsts)),
+        )
+        self.all_processes = _checks.flag("all_processes", all_processes)
+        if backend != "xplane":
+            raise ValueError(f"backend={backend!r} is not known. Use 'xplane'.")
+        self.backend = backend
+        if options is not None and not isinstance(options, jax.profiler.ProfileOptions):
+            raise TypeError(f"options must be a jax.profiler.ProfileOptions, but got {options!r}.")
+        self.options = options
+        self.reporters = _checks.several("reporters", reporters)
+        for reporter in self.reporters:
+            _checks.function("Each of reporters", reporter, "reporter(capture)")
+        self.strict = _checks.flag("strict", strict)
+
+    def on_run_begin(self, run: Run) -> None:
+        scheduled = self.all_processes or run.info.process_index == 0
+        self._windows = Windows(
+            run._session,
+            self.schedule if scheduled else None,
+            XplaneTracer(self.options),
+            self.reporters,
+            self.strict,
+        )
+
+    def on_step_begin(self, run: Run, step: Step) -> None:
+        self._windows.begin_step(step.number)
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        self._windows.end_step(step.number)
+
+    def on_run_end(self, run: Run, error: BaseException | None) -> None:
+        self._windows.end_run()

@@ -1,0 +1,153 @@
+"""Opens and closes one run's profiler windows, on the training thread."""
+
+import contextlib
+from collections import deque
+from collections.abc import Sequence
+
+from flax_profiling._callbacks.profile.delivery import Delivery, Reporter
+from flax_profiling._callbacks.profile.schedule import Schedule, Window
+from flax_profiling._engine.session import Closing, Session
+from flax_profiling._errors import ProfilerError, describe, logger
+from flax_profiling._tracers.base import OWNER, Tracer
+
+_ADVICE = "Training goes on, and later windows are still tried."
+
+
+class Windows:
+    def __init__(
+        self,
+        session: Session,
+        schedule: Schedule | None,
+        tracer: Tracer,
+        reporters: Sequence[Reporter],
+        strict: bool,
+    ) -> None:
+        """`schedule` is None on a process that captures only when asked to."""
+        self._session = session
+        self._schedule = schedule
+        self._tracer = tracer
+        self._strict = strict
+        self._delivery = Delivery(session, reporters, self._fail)
+        self._scheduled: Window | None = None
+        self._asked: deque[tuple[int, str]] = deque()
+        self._open: Window | None = None
+        self._tried = False
+        self._annotation = contextlib.ExitStack()
+        self._errors: deque[ProfilerError] = deque()
+        session.on_start.append(self._plan)
+        session.on_close.append((Closing.CAPTURES, self._close))
+
+    def ask(self, num_steps: int, trigger: str) -> None:
+        """Captures the next steps, or those after the window that is open."""
+        self._asked.append((num_steps, trigger))
+
+    def begin_step(self, number: int) -> None:
+        if self._open is None:
+            if self._scheduled is not None and number >= self._scheduled.first:
+                self._begin_scheduled(number)
+            elif self._asked:
+                num_steps, trigger = self._asked.popleft()
+                self._start(Window(number, number + num_steps - 1, trigger))
+        if self._open is not None:
+            self._annotation.close()  # A step that raised and was caught left its own open.
+            self._annotation.enter_context(self._tracer.annotate(number))
+        if self._errors:
+            raise self._errors.popleft()
+
+    def end_step(self, number: int) -> None:
+        if self._open is not None:
+            self._annotation.close()
+            if number >= self._open.last:
+                with self._session.span("profiler"):
+                    self._stop(number)
+
+    def end_run(self) -> None:
+        self._annotation.close()
+        session = self._session
+        if self._open is not None:
+            # The run has already waited for the device, as far as that is safe.
+            session.begin_span("profiler")
+            self._stop(max(self._open.first, session.step))
+            session.end_span()
+        elif self._scheduled and not self._tried and session.stop_reason == "data_exhausted":
+            logger.warning(
+                "The data ended at step %d, so the capture at step %d was not made. "
+                "Choose an earlier window.",
+                session.step,
+                self._scheduled.first,
+            )
+
+    def _plan(self) -> None:
+        session = self._session
+        self._start_step = start = session.step
+        if session.managed_tracer is not None:
+            self._tracer = session.managed_tracer(self._tracer)
+        schedule, last = self._schedule, session.max_steps
+        if schedule is None or (schedule.skip_first is None and not schedule.at_steps):
+            return
+        window = self._scheduled = schedule.next_window(start, start)
+        if window is None:
+            logger.warning("The job resumed at step %d, after all of at_steps.", start)
+        elif last is not None and window.first > last:
+            problem = (
+                f"The first capture would begin at step {window.first}, past the last, {last}."
+            )
+            if start == 0:
+                option = "at_steps" if window.first in schedule.at_steps else "skip_first"
+                raise ValueError(f"{problem} Lower {option}, or raise max_steps.")
+            if start < last:
+                logger.warning("%s This attempt, from step %d, makes none.", problem, start)
+            self._scheduled = None
+        elif last is not None and max(schedule.at_steps, default=0) > last:
+            logger.warning("at_steps has windows past the last step, %d; they are not made.", last)
+
+    def _begin_scheduled(self, number: int) -> None:
+        assert self._schedule is not None
+        # Another capture may have covered the start of this window, or all of it.
+        window = self._scheduled = self._schedule.next_window(self._start_step, number - 1)
+        if window is not None and window.first == number:
+            self._scheduled = self._schedule.next_window(self._start_step, window.last)
+            self._start(window)
+
+    def _name(self, window: Window) -> str:
+        """The same on every process and never used twice, with no help from a clock."""
+        return f"attempt-{self._session.info.attempt:04d}_step-{window.first:08d}"
+
+    def _start(self, window: Window) -> None:
+        self._tried = True
+        with self._session.span("profiler"):
+            if not OWNER.acquire(blocking=False):
+                self._fail(window, "could not start: another capture is open", "")
+                return
+            try:
+                self._tracer.start(self._name(window))
+                self._open = window
+            except Exception as error:
+                self._fail(window, f"could not start: {describe(error)}", "")
+            finally:
+                if self._open is None:
+                    OWNER.release()
+
+    def _stop(self, last: int) -> None:
+        assert self._open is not None
+        window, self._open = self._open._replace(last=last), None
+        try:
+            self._delivery.submit(self._name(window), window, self._tracer.stop())
+        except Exception as error:
+            self._fail(window, f"could not stop: {describe(error)}", "")
+        finally:
+            OWNER.release()
+
+    def _fail(self, window: Window, problem: str, advice: str) -> None:
+        message = f"The capture of steps {window.first}-{window.last} {problem}."
+        findings = self._session.findings
+        findings.report(
+            "capture_failed", message, advice or _ADVICE, key=problem, step=window.first
+        )
+        if self._strict:
+            self._errors.append(ProfilerError(f"{message} {advice}".strip()))
+
+    def _close(self) -> None:
+        self._delivery.close()
+        if self._errors:
+            raise self._errors.popleft()

@@ -1,0 +1,141 @@
+"""Shows how far the run has come."""
+
+import math
+import statistics
+import sys
+from collections import deque
+from typing import Any, NamedTuple
+
+from flax_profiling import _checks
+from flax_profiling._analysis.table import duration, printable
+from flax_profiling._engine.callback import Builtin
+from flax_profiling._engine.run import Run
+from flax_profiling._engine.session import Closing, Session
+from flax_profiling._log.layout import Event, loss_key
+from flax_profiling._log.writer import Row
+from flax_profiling._worker import Ticker
+
+_REFRESH_SECONDS = 0.25
+_RECENT_STEPS = 200
+
+
+class ProgressCallback(Builtin):
+    """A bar with the loss, the step time and the time left, on process 0.
+
+    Args:
+        every_seconds: How often a plain line is printed when the output is a file.
+    """
+
+    def __init__(self, *, every_seconds: float = 10) -> None:
+        self.every_seconds = _checks.positive("every_seconds", every_seconds)
+
+    def on_run_begin(self, run: Run) -> None:
+        session = run._session
+        if session.info.process_index == 0:
+            session.on_start.append(lambda: _Progress(session, self.every_seconds))
+
+
+class _Finished(NamedTuple):
+    step: int
+    time: float
+    seconds: float
+
+
+class _Progress:
+    """Draws from its own thread, so that a blocked terminal blocks nothing else."""
+
+    def __init__(self, session: Session, every_seconds: float) -> None:
+        self._session = session
+        self._recent: deque[_Finished] = deque(maxlen=_RECENT_STEPS)
+        self._loss = ""
+        self._shown = 0
+        self._display = _display(session, every_seconds)
+        self._ticker = Ticker("progress", min(_REFRESH_SECONDS, every_seconds), self._show)
+        session.recorder.observers.append(self._observe)
+        session.on_close.append((Closing.CAPTURES, self._close))
+
+    def _observe(self, events: list[Event], rows: list[Row]) -> None:
+        steps = [event for event in events[-_RECENT_STEPS:] if event["type"] == "step"]
+        if steps and (key := loss_key(steps[-1]["metrics"])):
+            self._loss = f"loss {steps[-1]['metrics'][key]:.4g}"
+        self._recent.extend([_Finished(e["step"], e["time"], e["seconds"]) for e in steps])
+
+    def _show(self) -> None:
+        recent = self._recent.copy()
+        if not recent or recent[-1].step == self._shown:
+            return
+        first, last, total = recent[0], recent[-1], self._session.max_steps
+        parts = [f"step {last.step}" + (f"/{total}" if total else ""), self._loss]
+        parts.append(f"{duration(statistics.median(each.seconds for each in recent))}/step")
+        if total and first.step < last.step < total:
+            pace = (last.time - first.time) / (last.step - first.step)
+            parts.append(f"ETA {duration(pace * (total - last.step))}")
+        if self._display.show(last.step, "  ".join(filter(None, parts))):
+            self._shown = last.step
+
+    def _close(self) -> None:
+        self._display.ending = True
+        if self._ticker.stop(2.0):
+            self._display.close()
+
+
+class _Lines:
+    ending = False
+
+    def __init__(self, session: Session, every_seconds: float) -> None:
+        self._name = printable(session.info.name)
+        self._total = session.max_steps
+        self._now = session.now
+        self._every_seconds = every_seconds
+        self._printed = -math.inf
+
+    def show(self, step: int, text: str) -> bool:
+        if not self.ending and self._now() - self._printed < self._every_seconds:
+            return False
+        self._printed = self._now()
+        print(f"{self._name}  {text}", flush=True)
+        return True
+
+    def close(self) -> None:
+        pass
+
+
+class _TerminalBar(_Lines):
+    _bar: Any = None
+
+    def show(self, step: int, text: str) -> bool:
+        if self._bar is None:
+            from rich.progress import BarColumn, Progress, TextColumn
+
+            name, rest = (TextColumn(f"{{task.fields[{k}]}}", markup=False) for k in ("n", "t"))
+            self._bar = Progress(name, BarColumn(bar_width=20), rest, auto_refresh=False)
+            self._task = self._bar.add_task("", total=self._total, n=self._name, t=text)
+            self._bar.start()
+        self._bar.update(self._task, completed=step, t=text, refresh=True)
+        return True
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+
+class _NotebookBar(_Lines):
+    def __init__(self, session: Session, every_seconds: float) -> None:
+        super().__init__(session, every_seconds)
+        # Made on the training thread, so that it belongs to the running cell.
+        display = sys.modules["IPython.display"].display
+        self._handle = display({"text/plain": self._name}, raw=True, display_id=True)
+
+    def show(self, step: int, text: str) -> bool:
+        filled = min(20, 20 * step // self._total) if self._total else None
+        bar = "" if filled is None else f"{'█' * filled}{'░' * (20 - filled)}  "
+        self._handle.update({"text/plain": f"{self._name}  {bar}{text}"}, raw=True)
+        return True
+
+
+def _display(session: Session, every_seconds: float) -> _Lines:
+    ipython = sys.modules.get("IPython")
+    if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
+        return _NotebookBar(session, every_seconds)
+    on_terminal = getattr(sys.stdout, "isatty", bool)()
+    return (_TerminalBar if on_terminal else _Lines)(session, every_seconds)

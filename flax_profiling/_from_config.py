@@ -1,0 +1,106 @@
+"""Builds callbacks from MaxText's configuration keys."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from flax_profiling import _checks
+from flax_profiling._callbacks.goodput import GoodputCallback
+from flax_profiling._callbacks.metrics import MetricsCallback
+from flax_profiling._callbacks.profile.callback import ProfileCallback
+from flax_profiling._callbacks.profile.delivery import Reporter
+from flax_profiling._callbacks.progress import ProgressCallback
+from flax_profiling._engine.callback import Callback
+from flax_profiling._sinks.base import Sink
+from flax_profiling._sinks.jsonl import JsonlSink
+from flax_profiling._sinks.tensorboard import TensorBoardSink
+
+
+def callbacks_from_config(
+    config: Any, *, sinks: Iterable[Sink] = (), reporters: Iterable[Reporter] = ()
+) -> list[Callback]:
+    """The callbacks that `config` asks for. It is a mapping or an object; other keys are ignored.
+
+    What is passed in is never switched off by a flag: `sinks` get every step, and `reporters`
+    make a profiler even when `profiler` is empty.
+    """
+    keys = _Keys(config)
+    callbacks = [
+        _profile(keys, _checks.several("reporters", reporters)),
+        _metrics(keys, _checks.several("sinks", sinks)),
+        _goodput(keys),
+        ProgressCallback(),
+    ]
+    return [callback for callback in callbacks if callback is not None]
+
+
+class _Keys:
+    """Reads keys with errors that use the config's names."""
+
+    def __init__(self, config: Any) -> None:
+        if isinstance(config, str | bytes) or config is None:
+            raise TypeError(
+                f"config must be a mapping or an object with attributes, not {config!r}."
+            )
+        self._config = config
+
+    def get(self, key: str, default: Any = None) -> Any:
+        try:
+            mapping = isinstance(self._config, Mapping)
+            value = self._config[key] if mapping else getattr(self._config, key)
+        except (KeyError, AttributeError, ValueError):  # MaxText's own config raises ValueError.
+            return default
+        return default if value is None else value
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if isinstance(value, str):
+            value = {"true": True, "false": False}.get(value.lower(), value)
+        return _checks.flag(key, value)
+
+    def whole(self, key: str, default: int, minimum: int) -> int:
+        return _checks.whole(key, self.get(key, default), minimum)
+
+    def period(self, key: str, default: int = -1) -> int | None:
+        """MaxText switches a period off with -1 or 0."""
+        return max(0, self.whole(key, default, -1)) or None
+
+
+def _profile(keys: _Keys, reporters: tuple[Reporter, ...]) -> Callback | None:
+    backend = keys.get("profiler", "")
+    if not backend and not reporters:
+        return None
+    if backend not in ("", "xplane"):
+        raise ValueError(f"profiler={backend!r} is not known. Use 'xplane', or '' for none.")
+    return ProfileCallback(
+        skip_first=keys.whole("skip_first_n_steps_for_profiler", 1, 0),
+        num_steps=keys.whole("profiler_steps", 5, 1),
+        every=keys.period("profile_periodically_period"),
+        all_processes=keys.flag("upload_all_profiler_results", False),
+        backend=backend or "xplane",
+        reporters=reporters,
+    )
+
+
+def _metrics(keys: _Keys, given: tuple[Sink, ...]) -> Callback:
+    sinks: list[Sink] = []
+    if keys.flag("enable_tensorboard", True):
+        sinks.append(TensorBoardSink())
+    if path := keys.get("metrics_file"):
+        sinks.append(JsonlSink(path))
+    if keys.flag("gcs_metrics", False):
+        sinks.append(JsonlSink())
+    return MetricsCallback(
+        sinks=[*(sink for sink in sinks if sink not in given), *given],
+        every=keys.whole("log_period", 100, 1),
+        tokens_per_step=keys.get("tokens_per_step") or None,
+        flops_per_step=keys.get("flops_per_step") or None,
+        peak_flops_per_device=keys.get("peak_flops_per_device") or None,
+    )
+
+
+def _goodput(keys: _Keys) -> Callback | None:
+    # The event log is always written, so these keys only decide whether goodput is published.
+    if not keys.flag("monitor_goodput", keys.flag("enable_goodput_recording", True)):
+        return None
+    key = "goodput_upload_interval_seconds"
+    return GoodputCallback(upload_interval_seconds=_checks.positive(key, keys.get(key, 30)))

@@ -1,0 +1,174 @@
+"""A thread and a bounded queue for one sink, so that it can slow or break nothing else."""
+
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from flax_profiling._engine.callback import RunInfo
+from flax_profiling._engine.findings import Findings
+from flax_profiling._errors import describe
+from flax_profiling._log.writer import Row
+from flax_profiling._sinks.base import BuiltinSink, Sink
+from flax_profiling._worker import spawn
+
+MAX_QUEUED_SCALARS = 250_000
+OPEN_SECONDS = 120.0
+STALL_SECONDS = 60.0
+
+
+class Channel:
+    def __init__(self, sink: Sink, label: str, every: int, findings: Findings, copy: str) -> None:
+        self.sink = sink
+        self._label = label
+        self._findings = findings
+        self._copy = copy
+        builtin = sink if isinstance(sink, BuiltinSink) else None
+        self._every = 1 if builtin and builtin._local else every
+        self._retry_seconds = (builtin or BuiltinSink)._retry_seconds
+        # A subclass that overrides write_scalars expects it to be called.
+        batched = type(sink).write_scalars is BuiltinSink.write_scalars if builtin else False
+        self._write_rows = builtin._write_rows if builtin and batched else None
+        self._changed = threading.Condition()
+        self._rows: deque[Row] = deque()
+        self._scalars = 0
+        self._released = 0
+        self._next_release = self._every
+        self._tasks: deque[Callable[[], None]] = deque()
+        self._in_flight = 0
+        self._busy_since: float | None = None
+        self._failing = False
+        self._dropped = 0
+        self._closing = False
+        self._abandoned = False
+
+    def open(self, info: RunInfo) -> None:
+        opened = threading.Event()
+        errors: list[BaseException] = []
+
+        def serve() -> None:
+            try:
+                self.sink.open(info)
+            except BaseException as error:
+                errors.append(error)
+            opened.set()
+            if not errors:
+                self._serve()
+
+        self._thread = spawn(f"sink.{self._label}", serve)
+        try:
+            if not opened.wait(OPEN_SECONDS):
+                raise TimeoutError(
+                    f"{self._label} did not open in {OPEN_SECONDS:.0f} s. Check that its service "
+                    "can be reached, or leave the sink out."
+                )
+        except BaseException:
+            self.begin_closing()
+            raise
+        if errors:
+            errors[0].add_note(f"{self._label} could not open. Fix it, or leave the sink out.")
+            raise errors[0]
+
+    def put(self, rows: Sequence[Row]) -> None:
+        """Never blocks. A full queue drops its oldest rows."""
+        dropped = 0
+        with self._changed:
+            while self._scalars > MAX_QUEUED_SCALARS:
+                self._pop(1)
+                dropped += 1
+            self._rows.extend(rows)
+            self._scalars += sum(len(row.scalars) for row in rows)
+            if rows[-1].step >= self._next_release or self._scalars > MAX_QUEUED_SCALARS // 2:
+                self._next_release = (rows[-1].step // self._every + 1) * self._every
+                self._released = len(self._rows)
+                self._changed.notify()
+        since = self._busy_since
+        if dropped or (since is not None and time.monotonic() - since > STALL_SECONDS):
+            self._report("is not keeping up", dropped)
+
+    def release(self) -> None:
+        """Sends the rows that `every` is holding back."""
+        with self._changed:
+            self._released = len(self._rows)
+            self._changed.notify()
+
+    def call(self, task: Callable[[], None]) -> None:
+        """Runs `task` on the sink's thread."""
+        with self._changed:
+            self._tasks.append(task)
+            self._changed.notify()
+
+    def begin_closing(self) -> None:
+        self._closing = True
+        self.release()
+
+    def finish_closing(self, deadline: float) -> None:
+        self._thread.join(max(0.0, deadline - time.monotonic()))
+        if self._thread.is_alive():
+            with self._changed:
+                self._abandoned = True
+                left = len(self._pop(len(self._rows))) + self._in_flight
+                self._tasks.clear()
+                self._changed.notify()
+            self._report("did not finish before the run's shutdown deadline", left)
+
+    def _pop(self, count: int) -> list[Row]:
+        rows = [self._rows.popleft() for _ in range(count)]
+        self._scalars -= sum(len(row.scalars) for row in rows)
+        self._released = max(0, self._released - count)
+        return rows
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._released or self._tasks or self._closing)
+                rows = self._pop(self._released if self._write_rows else min(1, self._released))
+                task = self._tasks.popleft() if self._tasks and not rows else None
+                self._in_flight = len(rows)
+            if rows:
+                self._attempt(functools.partial(self._write, rows), len(rows))
+            elif task:
+                self._attempt(task, 0)
+            else:
+                break
+        try:
+            self.sink.close()
+        except Exception as error:
+            self._report(f"failed to close: {describe(error)}", 0)
+
+    def _write(self, rows: list[Row]) -> None:
+        if self._write_rows:
+            self._write_rows(rows)
+        else:
+            self.sink.write_scalars(rows[0].step, dict(rows[0].scalars))
+
+    def _attempt(self, action: Callable[[], None], rows: int) -> None:
+        began = self._busy_since = time.monotonic()
+        delay = 0.05
+        while not self._abandoned:
+            try:
+                action()
+            except Exception as error:
+                # A sink that has used up its retries gets one try a call until it works again.
+                if self._failing or time.monotonic() - began > self._retry_seconds:
+                    self._failing = True
+                    self._report(f"failed: {describe(error)}", rows)
+                    break
+                time.sleep(delay)
+                delay = min(2 * delay, 2.0)
+            else:
+                self._failing = False
+                break
+        self._busy_since = None
+
+    def _report(self, problem: str, dropped: int) -> None:
+        with self._changed:
+            self._dropped += dropped
+            self._findings.report(
+                "delivery_failed",
+                f"{self._label} {problem}.",
+                f"Training goes on, and every metric is kept in {self._copy}.",
+                key=self._label,
+                dropped=self._dropped,
+            )

@@ -1,0 +1,99 @@
+"""TensorBoard event files, from tensorboardX's protos."""
+
+import json
+import os
+import struct
+import textwrap
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from flax_profiling._engine.callback import RunInfo
+from flax_profiling._log import layout
+from flax_profiling._log.writer import Row
+from flax_profiling._sinks.base import FileSink, local_path
+from flax_profiling._storage.append import AppendFile
+from flax_profiling._storage.store import Location
+
+_MAX_TEMPLATES = 64
+_LENGTH = struct.Struct("<Q").pack
+_CHECKSUM = struct.Struct("<I").pack
+
+
+class TensorBoardSink(FileSink):
+    """Writes scalars, and the config as text.
+
+    Args:
+        log_dir: A local folder, which gets one folder for each run. By default the job folder.
+    """
+
+    def __init__(self, log_dir: Location | None = None) -> None:
+        self._log_dir = None if log_dir is None else local_path("log_dir", log_dir)
+
+    def open(self, info: RunInfo) -> None:
+        # tensorboardX imports the cloud clients, so it waits until here.
+        import google_crc32c
+        from tensorboardX.proto import event_pb2
+        from tensorboardX.summary import text
+
+        self._protos = event_pb2
+        self._crc32c = google_crc32c.value
+        self._templates: dict[tuple[str, ...], tuple[Any, list[Any]]] = {}
+        self._restart_marked = False
+        # TensorBoard reads files in the order of their names, and clocks differ between hosts.
+        suffix = f"{info.attempt:010d}.{os.urandom(4).hex()}"
+        if self._log_dir is None:
+            self._file = self._open_in_job(info, f"events.out.tfevents.{suffix}")
+        else:
+            # Several jobs may share this folder, so their attempts give no order.
+            folder = self._log_dir / layout.run_name(info.name, info.process_index)
+            self._file = AppendFile(folder / f"events.out.tfevents.{int(time.time())}.{suffix}")
+        header = self._record(file_version="brain.Event:2")
+        if info.config:
+            # An indented block is the one form in which Markdown leaves any text alone.
+            listing = json.dumps(dict(info.config), indent=2, ensure_ascii=False)
+            block = textwrap.indent(listing.encode(errors="backslashreplace").decode(), "    ")
+            header += self._record(summary=text("config", block))
+        self._file.append(header)
+
+    def _write_rows(self, rows: Sequence[Row]) -> None:
+        records = []
+        start_step = self._session.start_step if self._session else rows[0].step - 1
+        marking = not self._restart_marked and start_step is not None
+        if marking and start_step is not None:
+            # TensorBoard then forgets what earlier attempts logged past the restored step.
+            start = self._protos.SessionLog(status=self._protos.SessionLog.START)
+            records.append(self._record(step=start_step + 1, session_log=start))
+        for step, wall_time, scalars in rows:
+            keys = tuple(scalars)
+            event, values = self._templates.get(keys) or self._template(keys)
+            event.step = step
+            event.wall_time = wall_time
+            for value, number in zip(values, scalars.values(), strict=True):
+                value.simple_value = number
+            records.append(self._framed(event.SerializeToString()))
+        self._file.append(b"".join(records))
+        self._restart_marked = self._restart_marked or marking
+
+    def _template(self, keys: tuple[str, ...]) -> tuple[Any, list[Any]]:
+        """Filling in one proto again is several times faster than building a new one."""
+        if len(self._templates) >= _MAX_TEMPLATES:
+            self._templates.clear()
+        event = self._protos.Event()
+        self._templates[keys] = event, [event.summary.value.add(tag=key) for key in keys]
+        return self._templates[keys]
+
+    def _record(self, **fields: Any) -> bytes:
+        return self._framed(self._protos.Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def _framed(self, data: bytes) -> bytes:
+        """A TFRecord. tensorboardX's own writer computes these checksums in pure Python."""
+        length = _LENGTH(len(data))
+        return length + _masked(self._crc32c(length)) + data + _masked(self._crc32c(data))
+
+    def __repr__(self) -> str:
+        return f"TensorBoardSink({str(self._log_dir)!r})" if self._log_dir else "TensorBoardSink()"
+
+
+def _masked(crc: int) -> bytes:
+    return _CHECKSUM((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
