@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import json
+import os
 import re
 import shutil
 import socket
@@ -30,8 +31,9 @@ def example(tmp_path_factory):
     cwd = tmp_path_factory.mktemp("example")
     command = [sys.executable, train.__file__, str(BASE_YML), f"steps={STEPS}", "run_name=demo"]
     command += ["base_output_directory=my runs", "max_target_length=32", "eval_interval=10"]
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}  # So that the state is really sharded.
     done = subprocess.run(
-        command, cwd=cwd, capture_output=True, text=True, timeout=300, check=False
+        command, cwd=cwd, env=env, capture_output=True, text=True, timeout=300, check=False
     )
     assert done.returncode == 0, done.stderr
     folder = cwd / "my runs" / "demo"
