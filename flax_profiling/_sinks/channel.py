@@ -79,7 +79,9 @@ class Channel:
                 dropped += 1
             self._rows.extend(rows)
             self._scalars += sum(len(row.scalars) for row in rows)
-            if rows[-1].step >= self._next_release or self._scalars > MAX_QUEUED_SCALARS // 2:
+            # A log or a goodput update can follow the step that released the last batch.
+            due = rows[-1].step >= self._next_release or rows[-1].step % self._every == 0
+            if due or self._scalars > MAX_QUEUED_SCALARS // 2:
                 self._next_release = (rows[-1].step // self._every + 1) * self._every
                 self._released = len(self._rows)
                 self._changed.notify()

@@ -1,0 +1,54 @@
+"""Callbacks from MaxText's keys."""
+
+import argparse
+
+import pytest
+
+import flax_profiling as fp
+from helpers import ListSink, fit, strict_json_lines, summary, tensorboard_scalars
+
+
+def kinds(config, **injected):
+    return {type(callback) for callback in fp.callbacks_from_config(config, **injected)}
+
+
+def test_an_empty_profiler_key_makes_no_profiler():
+    assert fp.ProfileCallback not in kinds({"profiler": ""})
+    assert fp.ProfileCallback in kinds(argparse.Namespace(profiler="xplane"))
+
+
+def test_injected_reporters_and_sinks_get_their_data_whatever_the_flags_say(tmp_path):
+    config = {"profiler": "", "enable_tensorboard": False, "managed_mldiagnostics": False}
+    captures, sink = [], ListSink()
+    callbacks = fp.callbacks_from_config(config, sinks=[sink], reporters=[captures.append])
+    fit(tmp_path, *callbacks, max_steps=7)
+    assert [(capture.first_step, capture.last_step) for capture in captures] == [(2, 6)]
+    assert [step for step, _ in sink.series["loss"]] == list(range(1, 8))
+    assert not list(tmp_path.rglob("*tfevents*"))
+
+
+def test_the_keys_reach_their_callbacks(tmp_path):
+    config = {
+        "profiler": "xplane",
+        "skip_first_n_steps_for_profiler": 2,
+        "profiler_steps": 2,
+        "profile_periodically_period": 5,
+        "metrics_file": str(tmp_path / "metrics.txt"),
+        "monitor_goodput": "false",
+        "tokens_per_step": 10,
+    }
+    result = fit(tmp_path, *fp.callbacks_from_config(config), max_steps=10)
+    captures = summary(result)["captures"]
+    assert [(c["first_step"], c["last_step"]) for c in captures] == [(3, 4), (8, 9)]
+    assert [row["step"] for row in strict_json_lines(tmp_path / "metrics.txt")] == [*range(1, 11)]
+    tags = tensorboard_scalars(tmp_path / "job/job-0")
+    assert "perf/per_device_tokens_per_sec" in tags and "goodput/goodput" not in tags
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"profiler": "xplain"}, {"profiler": "xplane", "profiler_steps": 0}, {"log_period": 0}],
+)
+def test_an_error_names_the_configs_own_key(config):
+    with pytest.raises(ValueError, match=list(config)[-1]):
+        fp.callbacks_from_config(config)
