@@ -52,7 +52,7 @@ class Simulation:
         self.truth.update(productive=-lost, lost_work=lost)
         options = {"name": "job", "output_dir": self.directory.parent, "callbacks": callbacks}
         with (
-            mock.patch.object(environment, "make_clock", lambda: lambda: self.time),
+            mock.patch.object(environment, "make_clock", return_value=lambda: self.time),
             mock.patch.object(environment, "_first_run", False),
             fp.Run(start_step=start_step, **options) as run,
         ):

@@ -7,13 +7,16 @@ _PEAK_TFLOPS = (
     (r"TPU v4", 275.0),
     (r"TPU v5e|TPU v5 lite", 197.0),
     (r"TPU v5p?", 459.0),
-    (r"TPU v6e|TPU v6 lite", 920.0),
-    (r"TPU7x", 1155.0),  # A chip is two devices.
+    (r"TPU v6e|TPU v6 lite", 918.0),
+    (r"TPU7x", 1153.5),  # A chip is two devices.
     (r"NVIDIA A100.*", 312.0),
     (r"NVIDIA H100 PCIe", 756.0),
+    (r"NVIDIA H100 NVL", 835.0),
     (r"NVIDIA H100 80GB HBM3|NVIDIA H100 SXM.*|NVIDIA H200", 989.0),
     (r"NVIDIA B200", 2250.0),
-    (r"AMD Instinct MI300X", 1307.0),
+    (r"NVIDIA GB200", 2500.0),
+    (r"NVIDIA L40S", 362.0),
+    (r"AMD Instinct MI3(00|25)X", 1300.0),
 )
 
 

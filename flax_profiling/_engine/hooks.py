@@ -46,7 +46,7 @@ class Hooks:
     def bind(self, callback: Callback, name: str) -> Hook:
         hook: Hook = getattr(callback, name)
         # A user's subclass is the user's callback, whose errors are raised.
-        ours = getattr(hook, "__module__", "").startswith("flax_profiling.")
+        ours = str(getattr(hook, "__module__", "")).startswith("flax_profiling.")
         if not (ours and isinstance(callback, Builtin) and callback._observer):
             return hook
 

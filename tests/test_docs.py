@@ -1,0 +1,46 @@
+"""The examples in the README and the manual run, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The other pages' examples need a bucket, a service or several processes.
+RUNNABLE = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("loop", "profiling", "metrics", "extending", "migrating")),
+]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", RUNNABLE)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # The manual goes on with the README's train_step and batches.
+    setup = examples(PAGES[0])[0].partition("trainer = ")[0]
+    names = {}
+    for example in [*([] if page == "README.md" else [setup]), *examples(ROOT / page)]:
+        exec(example, names)
+    jobs = [names["fp"].load_job(folder).summary() for folder in (tmp_path / "runs").iterdir()]
+    assert {job["status"] for job in jobs} == {"finished"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [
+        page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()
+    ] == []
