@@ -15,14 +15,7 @@ _OP_STATS = {"hlo_op", "hlo_module", "program_id", "device_ordinal", "correlatio
 
 def step_numbers(plane: Plane) -> set[int]:
     """Returns the numbers given to `StepTraceAnnotation`."""
-    ids = plane.stat_ids({"step_num"})
-    if not ids:
-        return set()
-    numbers = {
-        integer(plane.stats(event, ids).get("step_num"))
-        for line in plane.lines
-        for _, _, event in plane.events(line)
-    }
+    numbers = map(integer, plane.values_of("step_num"))
     return {number for number in numbers if number is not None}
 
 

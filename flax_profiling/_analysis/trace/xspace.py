@@ -73,6 +73,14 @@ class Plane:
         for event in map(schema.XEvent.FromString, line.events):
             yield self._names.get(event.metadata_id, ""), origin + event.offset_ps, event
 
+    def values_of(self, stat_name: str) -> Iterator[Any]:
+        """Yields the values of a stat that few events have, without parsing most of the others."""
+        for key in self.stat_ids({stat_name}):
+            # A stat begins with its id, in the same field as an event does.
+            needle = schema.XEvent(metadata_id=key).SerializeToString()
+            for data in (data for line in self.lines for data in line.events if needle in data):
+                yield from self.stats(schema.XEvent.FromString(data), {key: stat_name}).values()
+
     def stat_ids(self, names: Collection[str]) -> dict[int, str]:
         """Returns the ids of those of the named stats that the plane has, for `stats`."""
         return {key: name for key, name in self._strings.items() if name in names}
