@@ -37,6 +37,8 @@ class BuiltinSink:
     _local: ClassVar[bool] = False
     # How long a batch that fails is tried again before it is dropped.
     _retry_seconds: ClassVar[float] = 0.5
+    # Whether `close` can be called again after an error, as a batch is.
+    _retries_close: ClassVar[bool] = False
     _session: "Session | None" = None
 
     def open(self, info: RunInfo) -> None:
@@ -58,6 +60,10 @@ class BuiltinSink:
 
     def _add_capture(self, capture: Mapping[str, Any], files: Sequence[Path]) -> None:
         """Gets each capture of this process, with its local files."""
+
+    def _may_pass(self, error: Exception) -> bool:
+        """Whether trying again could help. What the service refuses for good is dropped at once."""
+        return True
 
 
 class FileSink(BuiltinSink):

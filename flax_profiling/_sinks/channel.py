@@ -16,6 +16,8 @@ from flax_profiling._worker import spawn
 MAX_QUEUED_SCALARS = 250_000
 OPEN_SECONDS = 120.0
 STALL_SECONDS = 60.0
+# By the id of its sink, each thread that a run had to leave behind at its shutdown deadline.
+_left_behind: dict[int, threading.Thread] = {}
 
 
 class Channel:
@@ -27,6 +29,8 @@ class Channel:
         builtin = sink if isinstance(sink, BuiltinSink) else None
         self._every = 1 if builtin and builtin._local else every
         self._retry_seconds = (builtin or BuiltinSink)._retry_seconds
+        self._retries_close = (builtin or BuiltinSink)._retries_close
+        self._may_pass = (builtin or BuiltinSink())._may_pass
         # A subclass that overrides write_scalars expects it to be called.
         batched = type(sink).write_scalars is BuiltinSink.write_scalars if builtin else False
         self._write_rows = builtin._write_rows if builtin and batched else None
@@ -38,6 +42,7 @@ class Channel:
         self._tasks: deque[Callable[[], None]] = deque()
         self._in_flight = 0
         self._busy_since: float | None = None
+        self._last_error = ""
         self._failing = False
         self._dropped = 0
         self._closing = False
@@ -47,7 +52,11 @@ class Channel:
         opened = threading.Event()
         errors: list[BaseException] = []
 
+        earlier = _left_behind.pop(id(self.sink), None)
+
         def serve() -> None:
+            if earlier is not None:
+                earlier.join()  # It has yet to close the sink, which would then end this run.
             try:
                 self.sink.open(info)
             except BaseException as error:
@@ -59,12 +68,14 @@ class Channel:
         self._thread = spawn(f"sink.{self._label}", serve)
         try:
             if not opened.wait(OPEN_SECONDS):
+                why = ", as it is stuck in an earlier run" if earlier and earlier.is_alive() else ""
                 raise TimeoutError(
-                    f"{self._label} did not open in {OPEN_SECONDS:.0f} s. Check that its service "
-                    "can be reached, or leave the sink out."
+                    f"{self._label} did not open in {OPEN_SECONDS:.0f} s{why}. Check that its "
+                    "service can be reached, or leave the sink out."
                 )
         except BaseException:
             self.begin_closing()
+            _left_behind[id(self.sink)] = self._thread
             raise
         if errors:
             errors[0].add_note(f"{self._label} could not open. Fix it, or leave the sink out.")
@@ -87,7 +98,7 @@ class Channel:
                 self._changed.notify()
         since = self._busy_since
         if dropped or (since is not None and time.monotonic() - since > STALL_SECONDS):
-            self._report("is not keeping up", dropped)
+            self._report(f"is not keeping up{self._last_error}", dropped)
 
     def release(self) -> None:
         """Sends the rows that `every` is holding back."""
@@ -113,7 +124,9 @@ class Channel:
                 left = len(self._pop(len(self._rows))) + self._in_flight
                 self._tasks.clear()
                 self._changed.notify()
-            self._report("did not finish before the run's shutdown deadline", left)
+            _left_behind[id(self.sink)] = self._thread
+            problem = f"did not finish before the run's shutdown deadline{self._last_error}"
+            self._report(problem, left)
 
     def _pop(self, count: int) -> list[Row]:
         rows = [self._rows.popleft() for _ in range(count)]
@@ -126,18 +139,17 @@ class Channel:
             with self._changed:
                 self._changed.wait_for(lambda: self._released or self._tasks or self._closing)
                 rows = self._pop(self._released if self._write_rows else min(1, self._released))
-                task = self._tasks.popleft() if self._tasks and not rows else None
+                # Tasks take turns with batches, since a slow sink always has rows waiting.
+                task = self._tasks.popleft() if self._tasks else None
                 self._in_flight = len(rows)
             if rows:
                 self._attempt(functools.partial(self._write, rows), len(rows))
-            elif task:
+                self._in_flight = 0
+            if task and not self._abandoned:
                 self._attempt(task, 0)
-            else:
+            if not rows and not task:
                 break
-        try:
-            self.sink.close()
-        except Exception as error:
-            self._report(f"failed to close: {describe(error)}", 0)
+        self._attempt(self.sink.close, 0, "failed to close", retry=self._retries_close)
 
     def _write(self, rows: list[Row]) -> None:
         if self._write_rows:
@@ -145,22 +157,27 @@ class Channel:
         else:
             self.sink.write_scalars(rows[0].step, dict(rows[0].scalars))
 
-    def _attempt(self, action: Callable[[], None], rows: int) -> None:
+    def _attempt(
+        self, action: Callable[[], None], rows: int, failed: str = "failed", retry: bool = True
+    ) -> None:
         began = self._busy_since = time.monotonic()
         delay = 0.05
-        while not self._abandoned:
+        while True:
             try:
                 action()
             except Exception as error:
+                self._last_error = f" (last error: {describe(error)})"
                 # A sink that has used up its retries gets one try a call until it works again.
-                if self._failing or time.monotonic() - began > self._retry_seconds:
-                    self._failing = True
-                    self._report(f"failed: {describe(error)}", rows)
+                self._failing |= time.monotonic() - began > self._retry_seconds
+                if self._failing or not retry or not self._may_pass(error):
+                    self._report(f"{failed}: {describe(error)}", rows)
                     break
                 time.sleep(delay)
                 delay = min(2 * delay, 2.0)
+                if self._abandoned:
+                    break
             else:
-                self._failing = False
+                self._failing, self._last_error = False, ""
                 break
         self._busy_since = None
 
