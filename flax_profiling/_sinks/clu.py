@@ -1,0 +1,50 @@
+"""Any of CLU's metric writers. CLU's own package of them imports TensorFlow, so this does not."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flax_profiling._engine.callback import RunInfo
+from flax_profiling._log.writer import Row
+from flax_profiling._sinks.tracker import TrackerSink, flat_config
+
+_METHODS = ("write_scalars", "write_hparams", "flush")
+
+
+class CluSink(TrackerSink):
+    """Writes scalars, and the config as hyperparameters, to a `clu.metric_writers.MetricWriter`.
+
+    Args:
+        writer: It is flushed but never closed, so it can go on being used after the run.
+    """
+
+    def __init__(self, writer: Any) -> None:
+        has_methods = all(callable(getattr(writer, name, None)) for name in _METHODS)
+        if isinstance(writer, type) or not has_methods:
+            raise TypeError(
+                f"writer must be a CLU MetricWriter, but got {writer!r}. "
+                "Make one with clu.metric_writers.create_default_writer(logdir)."
+            )
+        self._writer = writer
+
+    def open(self, info: RunInfo) -> None:
+        super().open(info)
+        if info.config:
+            self._writer.write_hparams(dict(flat_config(info.config)))
+        # An asynchronous writer raises its errors here, which is still before step 1.
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.flush()
+
+    def _messages(self, rows: Sequence[Row]) -> list[Callable[[], None]]:
+        write = self._writer.write_scalars
+        writes = [functools.partial(write, row.step, dict(row.scalars)) for row in rows]
+        # Without the flush, the queue of an asynchronous writer could grow without bound.
+        return [*writes, self._writer.flush]
+
+    def _send(self, message: Callable[[], None]) -> None:
+        message()
+
+    def __repr__(self) -> str:
+        return f"CluSink({self._writer!r})"

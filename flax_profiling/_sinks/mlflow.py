@@ -1,0 +1,199 @@
+"""MLflow, through its client and never its process-wide active run, which is the user's."""
+
+import importlib
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flax_profiling import _checks
+from flax_profiling._engine.callback import RunInfo
+from flax_profiling._errors import describe
+from flax_profiling._extras import require
+from flax_profiling._log import layout
+from flax_profiling._log.writer import Row
+from flax_profiling._redact import redact_text
+from flax_profiling._sinks.mlflow_names import Names, new_params
+from flax_profiling._sinks.tracker import TrackerSink
+
+if TYPE_CHECKING:
+    from flax_profiling._engine.session import Session
+
+_MAX_METRICS = 1000
+_REQUEST_SECONDS = 60
+_RUN_STATUS = {"finished": "FINISHED", "failed": "FAILED"}
+_IDENTITY = "flax_profiling.id"
+_STATUS = "flax_profiling.status"
+
+# A metric's key, value, time in milliseconds, and step.
+_Metric = tuple[str, float, int, int]
+
+
+class MLflowSink(TrackerSink):
+    """Keeps one MLflow run for the job, with its config, metrics, captures and final status.
+
+    Args:
+        tracking_uri: By default MLflow's own, as set by `MLFLOW_TRACKING_URI`.
+        experiment: The name of an experiment, which is created if need be. By default the one
+            that MLflow was told to use, or else the job's group.
+    """
+
+    _retry_seconds = 1800.0
+    _retries_close = True
+    _users_run: Any = None
+
+    def __init__(
+        self, *, tracking_uri: str | os.PathLike[str] | None = None, experiment: str | None = None
+    ) -> None:
+        uri = os.fspath(tracking_uri) if isinstance(tracking_uri, os.PathLike) else tracking_uri
+        self._uri = None if uri is None else _checks.text("tracking_uri", uri)
+        self._experiment = None if experiment is None else _checks.text("experiment", experiment)
+        _mlflow()
+
+    def open(self, info: RunInfo) -> None:
+        super().open(info)
+        mlflow = _mlflow()
+        uri = self._uri or mlflow.get_tracking_uri()
+        self._server = _Server(uri) if uri.startswith(("http://", "https://")) else None
+        try:
+            self._client = client = mlflow.MlflowClient(uri)
+        except mlflow.MlflowException as error:
+            raise ValueError(
+                f"MLflow cannot use {redact_text(uri)!r} ({describe(error)}). Give a server's "
+                "address as tracking_uri. A database needs the whole of MLflow: pip install mlflow."
+            ) from None
+        self._names = Names()
+        run = self._join(info, is_default_store=uri == mlflow.get_tracking_uri())
+        self._run_id = run.info.run_id
+        params = new_params(info.config, run.data.params, info.attempt)
+        tags = {"flax_profiling.attempt": str(info.attempt), _STATUS: "running"}
+        client.log_batch(
+            self._run_id,
+            params=[mlflow.entities.Param(*param) for param in params.items()],
+            tags=[mlflow.entities.RunTag(*tag) for tag in tags.items()],
+            synchronous=True,
+        )
+        if run.info.status != "RUNNING":
+            client.update_run(self._run_id, status="RUNNING")
+
+    def close(self) -> None:
+        ending = self._status()
+        status = _RUN_STATUS.get(ending, "KILLED")
+        if self._server:
+            self._server.post("set-tag", run_id=self._run_id, key=_STATUS, value=ending)
+            now = int(time.time() * 1000)
+            self._server.post("update", run_id=self._run_id, status=status, end_time=now)
+        else:
+            self._client.set_tag(self._run_id, _STATUS, ending, synchronous=True)
+            self._client.set_terminated(self._run_id, status)
+
+    def _bind(self, session: "Session", will_open: bool) -> None:
+        super()._bind(session, will_open)
+        self._users_run = _mlflow().active_run()  # Each thread has its own.
+
+    def _join(self, info: RunInfo, is_default_store: bool) -> Any:
+        experiment_id = self._experiment_id(info, is_default_store)
+        identity = self._identity(info)
+        query = f"tags.`{_IDENTITY}` = '{identity}'"
+        if found := self._client.search_runs([experiment_id], query, max_results=1):
+            return found[0]
+        tags = {
+            _IDENTITY: identity,
+            "flax_profiling.group": info.group,
+            "flax_profiling.directory": info.directory,
+        }
+        parent = self._users_run
+        if parent and is_default_store and parent.info.experiment_id == experiment_id:
+            tags["mlflow.parentRunId"] = parent.info.run_id
+        return self._client.create_run(experiment_id, tags=tags, run_name=info.run_name)
+
+    def _experiment_id(self, info: RunInfo, is_default_store: bool) -> str:
+        # `mlflow.set_experiment` sets the id too. An id means nothing to another store.
+        chosen = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if chosen and is_default_store and not self._experiment:
+            return chosen
+        name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or info.group
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment is None:
+            try:
+                return self._client.create_experiment(name)
+            except _mlflow().MlflowException:
+                # Another process may have been first.
+                if (experiment := self._client.get_experiment_by_name(name)) is None:
+                    raise
+        if experiment.lifecycle_stage != "active":
+            raise ValueError(
+                f"The MLflow experiment {name!r} was deleted. Restore it, or name another with "
+                "MLflowSink(experiment=...)."
+            )
+        return experiment.experiment_id
+
+    def _messages(self, rows: Sequence[Row]) -> Iterator[list[_Metric]]:
+        names = self._names.of(key for row in rows for key in row.scalars)
+        # A metric sent twice with one timestamp is stored once, so a lost reply does no harm.
+        metrics = [
+            (names[key], value, int(row.time * 1000), row.step)
+            for row in rows
+            for key, value in row.scalars.items()
+        ]
+        return (metrics[at : at + _MAX_METRICS] for at in range(0, len(metrics), _MAX_METRICS))
+
+    def _send(self, message: list[_Metric]) -> None:
+        if self._server:
+            metrics = [
+                {"key": key, "value": layout.json_number(value), "timestamp": when, "step": step}
+                for key, value, when, step in message
+            ]
+            self._server.post("log-batch", run_id=self._run_id, metrics=metrics)
+        else:
+            entity = _mlflow().entities.Metric
+            self._client.log_batch(self._run_id, [entity(*m) for m in message], synchronous=True)
+
+    def _attach(self, capture: Mapping[str, Any], file: Path) -> None:
+        self._client.log_artifact(self._run_id, str(file), f"{layout.CAPTURES}/{capture['name']}")
+
+    def _may_pass(self, error: Exception) -> bool:
+        status = getattr(error, "get_http_status_code", None)
+        # A proxy answers 404 while its server is down, and that is not MLflow's own refusal.
+        missing = getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST"
+        return not missing and (status is None or status() != 400)
+
+    def __repr__(self) -> str:
+        options = f"tracking_uri={self._uri!r}, experiment={self._experiment!r}"
+        return redact_text(f"MLflowSink({options})")
+
+
+class _Server:
+    """MLflow's REST calls without their retries, whose pauses grow to two minutes.
+
+    Those would hide a wrong address for as long, and outlast a run's shutdown after an outage.
+    """
+
+    def __init__(self, uri: str) -> None:
+        self._uri = uri
+        self._rest = importlib.import_module("mlflow.utils.rest_utils")
+        self._credentials = importlib.import_module("mlflow.utils.credentials")
+        try:
+            self._request("GET", "/health")
+        except _mlflow().MlflowException as error:
+            raise ConnectionError(
+                f"The MLflow server at {redact_text(uri)} does not answer ({describe(error)}). "
+                "Start it, or correct tracking_uri or MLFLOW_TRACKING_URI."
+            ) from None
+
+    def post(self, method: str, **body: Any) -> None:
+        endpoint = f"/api/2.0/mlflow/runs/{method}"
+        self._rest.verify_rest_response(self._request("POST", endpoint, json=body), endpoint)
+
+    def _request(self, verb: str, endpoint: str, **options: Any) -> Any:
+        credentials = self._credentials.get_default_host_creds(self._uri)
+        return self._rest.http_request(
+            credentials, endpoint, verb, max_retries=0, timeout=_REQUEST_SECONDS, **options
+        )
+
+
+def _mlflow() -> Any:
+    # By default the client also reports its use to MLflow's makers.
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    return require("mlflow", "mlflow", "MLflowSink")

@@ -1,0 +1,102 @@
+"""Weights & Biases, in a run of its own: `wandb.run` is left to the user."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flax_profiling import _checks
+from flax_profiling._engine.callback import RunInfo
+from flax_profiling._extras import require
+from flax_profiling._log import layout
+from flax_profiling._log.writer import Row
+from flax_profiling._sinks.tracker import TrackerSink
+
+_MODES = ("online", "offline", "disabled")
+_EXIT_CODES = {"finished": 0, "interrupted": 255}
+_STATUS = "flax_profiling/status"
+_RESERVED = ("_step", "_timestamp", "_runtime", "_wandb")
+# W&B would send the command line, the console and the git remote with their secrets.
+_SETTINGS = {"x_disable_meta": True, "console": "off", "disable_git": True, "save_code": False}
+
+
+class WandbSink(TrackerSink):
+    """Keeps one W&B run for the job, with its config, metrics, captures and final status.
+
+    Args:
+        project: Like `entity` and `mode`, by default W&B's own, as set by `WANDB_PROJECT`.
+        entity: The user or team that owns the project.
+        name: Shown in place of the job's name.
+        mode: "online", "offline" or "disabled".
+    """
+
+    def __init__(
+        self,
+        *,
+        project: str | None = None,
+        entity: str | None = None,
+        name: str | None = None,
+        mode: str | None = None,
+    ) -> None:
+        if mode is not None and mode not in _MODES:
+            raise ValueError(f"mode={mode!r} is not known. Use 'online', 'offline' or 'disabled'.")
+        given = {"project": project, "entity": entity, "name": name, "mode": mode}
+        self._options = {k: _checks.text(k, v) for k, v in given.items() if v is not None}
+        _wandb()
+
+    def open(self, info: RunInfo) -> None:
+        super().open(info)
+        wandb = _wandb()
+        # A sweep allows no second run, and needs the metrics in the one that the user opened.
+        self._borrowed = wandb.run is not None and bool(wandb.run.sweep_id)
+        if self._borrowed:
+            self._run = wandb.run
+            return
+        suffix = info.run_name.removeprefix(info.name)
+        chosen_id = os.environ.get("WANDB_RUN_ID") if wandb.run is None else None
+        self._run = wandb.init(
+            **{**self._options, "name": self._options.get("name", info.name) + suffix},
+            id=chosen_id + suffix if chosen_id else self._identity(info),
+            resume="allow",
+            reinit="create_new",
+            group=info.group,
+            config=dict(info.config),
+            allow_val_change=True,
+            settings=wandb.Settings(**_SETTINGS),
+        )
+        # W&B drops a row whose own step is not past the last, as after a rollback.
+        self._run.define_metric("step", hidden=True)
+        self._run.define_metric("*", step_metric="step")
+        self._run.summary[_STATUS] = "running"
+
+    def close(self) -> None:
+        if self._borrowed:
+            return
+        status = self._status()
+        try:
+            self._run.summary[_STATUS] = status
+            if status == "preempted":
+                self._run.mark_preempting()
+        finally:
+            self._run.finish(exit_code=_EXIT_CODES.get(status, 1))
+
+    def _send(self, message: Row) -> None:
+        row = layout.flat_row(message.step, message.scalars, *_RESERVED)
+        self._run.log({**row, "_timestamp": message.time})
+
+    def _attach(self, capture: Mapping[str, Any], file: Path) -> None:
+        name = re.sub(r"[^-\w.]", "_", f"profile-{self._run.id}", flags=re.ASCII)
+        facts = {key: capture[key] for key in ("first_step", "last_step", "trigger")}
+        artifact = _wandb().Artifact(name, type="profile", metadata=facts)
+        artifact.add_file(str(file), name=f"{layout.CAPTURES}/{capture['name']}/{file.name}")
+        self._run.log_artifact(artifact, aliases=["latest", capture["name"]])
+
+    def __repr__(self) -> str:
+        return f"WandbSink({', '.join(f'{k}={v!r}' for k, v in self._options.items())})"
+
+
+def _wandb() -> Any:
+    # By default the client also reports its errors and its use to W&B's makers.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    return require("wandb", "wandb", "WandbSink")
