@@ -1,0 +1,142 @@
+"""NVIDIA Nsight Systems, which records from outside: windows only open and close its range."""
+
+import concurrent.futures
+import contextlib
+import functools
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import ClassVar
+
+import jax
+
+from flax_profiling._errors import ProfilerError, describe, logger
+from flax_profiling._extras import require
+from flax_profiling._redact import redact_argv
+from flax_profiling._secrets import is_secret
+from flax_profiling._tracers.base import Save, Saved
+from flax_profiling._tracers.nsys_command import CAPTURE_RANGE, DOMAIN, SUFFIX, Command, recommended
+from flax_profiling._tracers.nsys_cuda import CudaProfiler
+from flax_profiling._tracers.nsys_reports import Listing, Reports
+from flax_profiling._worker import spawn
+
+REPORT_SECONDS = 300.0
+_USER = "ProfileCallback(backend='nsys')"
+_REPEAT = "--capture-range-end=repeat:sync"
+
+
+class NsysTracer:
+    # nsys counts ranges over the whole process, which may hold several runs.
+    _ranges: ClassVar[int] = 0
+
+    def __init__(self) -> None:
+        self._nvtx = require("nvtx", "nsys", _USER)
+        device = jax.local_devices()[0]
+        gpu = device.platform == "gpu"
+        try:
+            session_id = os.environ.get("NSYS_PROFILING_SESSION_ID")
+            if not session_id:
+                raise ProfilerError("this process is not running under nsys")
+            if not self._nvtx.enabled():
+                raise ProfilerError("NVTX_DISABLE is set, and must be unset")
+            self._command = command = Command.of_this_process()
+            if not self._ranges and (mistake := command.mistake()):
+                raise ProfilerError(mistake)
+            self._cuda = None
+            if command.trigger == "cudaprofilerapi" or (command.trigger is None and gpu):
+                if not gpu:
+                    raise ProfilerError("--capture-range=cudaProfilerApi needs JAX to use a GPU")
+                self._cuda = CudaProfiler(device.local_hardware_id or 0)
+        except ProfilerError as error:
+            raise ProfilerError(
+                f"{_USER} cannot capture: {error}. Start the job with:\n{recommended(gpu)}"
+            ) from None
+        self._reports = Reports(command.output, session_id)
+        self._last_search: concurrent.futures.Future[Path | None] | None = None
+        _warn_of_secrets()
+
+    def start(self, capture: str) -> None:
+        limit = self._command.max_ranges
+        if limit is not None and self._ranges >= limit:
+            raise ProfilerError(f"nsys was told to stop after {limit}; give it {_REPEAT}")
+        self._before = self._reports.listing()
+        if self._cuda:
+            self._cuda.start()
+        self._range = self._nvtx.start_range(CAPTURE_RANGE, domain=DOMAIN)
+        NsysTracer._ranges += 1
+
+    def annotate(self, step: int) -> contextlib.AbstractContextManager[object]:
+        return self._nvtx.annotate(f"step {step}", domain=DOMAIN)
+
+    def stop(self) -> Save:
+        self._nvtx.end_range(self._range)
+        if self._cuda:
+            self._cuda.stop()
+        if self._command.reports_at_exit:
+            advice = (
+                f"It will be at {self._reports.pattern}. To get it into the job folder, give nsys "
+                f"a --capture-range and {_REPEAT}."
+            )
+            problem = "is not delivered: nsys writes its report only after this process exits"
+            return lambda folder, run_name: Saved([], (problem, advice))
+        return functools.partial(self._save, self._search(self._before))
+
+    def _search(self, before: Listing) -> "concurrent.futures.Future[Path | None]":
+        """Reports do not name their window, so windows take them in turn."""
+        deadline = time.monotonic() + REPORT_SECONDS
+        earlier = self._last_search
+        search = self._last_search = concurrent.futures.Future()
+
+        def find() -> None:
+            report = None
+            try:
+                if earlier is not None:
+                    earlier.result()
+                report = self._reports.take(before, deadline)
+            finally:
+                search.set_result(report)
+
+        spawn("nsys", find)
+        return search
+
+    def _save(
+        self, search: "concurrent.futures.Future[Path | None]", folder: Path, run_name: str
+    ) -> Saved:
+        advice = (
+            f"Look for it in nsys's own output. Give nsys {_REPEAT} and an --output of this "
+            "process alone, such as nsys-%h-%p."
+        )
+        report = search.result()
+        if report is None:
+            problem = f"left no finished report of this process at {self._reports.pattern}"
+            return Saved([], (problem, advice))
+        path = folder / f"{run_name}{SUFFIX}"
+        partial = path.with_name(f".{run_name}.partial")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(report, partial)
+            if not self._reports.is_finished_and_ours(partial):
+                return Saved([], (f"was overwritten at {report} while it was copied", advice))
+            partial.replace(path)
+        except OSError as error:
+            # No second copy is needed, since nsys's own stays.
+            problem = f"could not be copied into the job folder: {describe(error)}"
+            return Saved([], (problem, f"Training goes on, and the report is kept at {report}."))
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+        return Saved([path])
+
+
+def _warn_of_secrets() -> None:
+    places = sorted(name for name, value in os.environ.items() if value and is_secret(name, value))
+    if redact_argv(sys.orig_argv) != sys.orig_argv:
+        places.append("an argument")
+    if places:
+        logger.warning(
+            "nsys stores the environment and the command line in its reports, where they cannot "
+            "be redacted. These look secret: %s. Unset them, or keep the reports private.",
+            ", ".join(places),
+        )

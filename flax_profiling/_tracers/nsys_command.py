@@ -1,0 +1,131 @@
+"""The command line of the `nsys` that runs this process, and the one that it should have."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from flax_profiling._redact import redact_argv
+
+DOMAIN = "flax_profiling"
+CAPTURE_RANGE = "capture"
+SUFFIX = ".nsys-rep"
+_LONG_NAMES = {
+    "c": "capture-range",
+    "f": "force-overwrite",
+    "o": "output",
+    "p": "nvtx-capture",
+    "t": "trace",
+}
+
+
+def recommended(gpu: bool) -> str:
+    """The command that starts this program again, under an nsys that suits every window."""
+    trace = ["--trace=cuda,nvtx", "--cuda-graph-trace=node"] if gpu else ["--trace=nvtx"]
+    options = [
+        *trace,
+        "--sample=none",
+        "--cpuctxsw=none",
+        "--capture-range=nvtx",
+        f"--nvtx-capture={CAPTURE_RANGE}@{DOMAIN}",
+        "--capture-range-end=repeat:sync",
+        "--output=nsys-%h-%p",
+    ]
+    return shlex.join(["nsys", "profile", *options, *redact_argv(sys.orig_argv)])
+
+
+@dataclass(frozen=True)
+class Command:
+    """`options` is None if they cannot be seen, as with `nsys launch`. Then all is allowed."""
+
+    options: dict[str, str] | None
+    folder: Path
+
+    @classmethod
+    def parse(cls, argv: Sequence[str], folder: Path) -> "Command":
+        options = dict(_options(argv[2:]))
+        visible = list(argv[1:2]) == ["profile"] and "command-file" not in options
+        return cls(options if visible else None, folder)
+
+    @classmethod
+    def of_this_process(cls) -> "Command":
+        import psutil
+
+        for parent in psutil.Process().parents():
+            try:
+                argv = parent.cmdline()
+                if argv and Path(argv[0]).name == "nsys":
+                    return cls.parse(argv, Path(parent.cwd()))
+            except psutil.Error:
+                continue
+        return cls(None, Path.cwd())
+
+    @property
+    def trigger(self) -> str | None:
+        """What starts a capture: "nvtx", "cudaprofilerapi", "none", or None if unknown."""
+        return None if self.options is None else self._get("capture-range", "none").lower()
+
+    @property
+    def max_ranges(self) -> int | None:
+        """How many capture ranges nsys records before it ignores them."""
+        kind, *details = self._end
+        if self.trigger in (None, "none") or kind == "none":
+            return None
+        counts = [int(detail) for detail in details if detail.isdecimal()]
+        return 1 if kind.startswith("stop") else next(iter(counts), None)
+
+    @property
+    def reports_at_exit(self) -> bool:
+        kind, *details = self._end
+        deferred = kind.startswith("repeat") and not {"sync", "async"} & set(details)
+        return self.trigger is not None and (self.trigger == "none" or kind == "none" or deferred)
+
+    @property
+    def output(self) -> Path:
+        """The report's path without its suffix, with `%` for each part that nsys chooses."""
+        name = self._get("output", "report%n") if self.options is not None else "%n"
+        name = re.sub(r"%q\{(\w+)\}", lambda match: os.environ.get(match[1], ""), name)
+        return self.folder / re.sub(r"%[hnp%]", "%", name).removesuffix(SUFFIX)
+
+    def mistake(self) -> str | None:
+        """Why these options would lose the capture, or the job."""
+        if self.trigger is None:
+            return None
+        if self.trigger not in ("none", "nvtx", "cudaprofilerapi"):
+            return f"--capture-range={self.trigger} does not follow the profiler's windows"
+        ours = (f"{CAPTURE_RANGE}@{DOMAIN}", f"{CAPTURE_RANGE}@*")
+        if self.trigger == "nvtx" and self._get("nvtx-capture", "") not in ours:
+            return f"--nvtx-capture is not {ours[0]}, so nothing would be recorded"
+        needed = {"nvtx": "nvtx", "cudaprofilerapi": "cuda"}.get(self.trigger)
+        traced = self._get("trace", "cuda,nvtx").lower().split(",")
+        if needed and not any(name.startswith(needed) for name in traced):
+            return f"--trace lacks {needed}, so nothing would be recorded"
+        if needed and self._end[0].endswith("shutdown") and self._get("kill", "") != "none":
+            return f"--capture-range-end={self._end[0]} would kill the job after a capture"
+        if "%" not in str(self.output.parent) and not self.output.parent.is_dir():
+            return f"the folder of --output, {self.output.parent}, does not exist"
+        report = Path(f"{self.output}{SUFFIX}")
+        overwrites = self._get("force-overwrite", "false").lower() == "true"
+        if self._end[0].startswith("stop") and report.exists() and not overwrites:
+            return f"{report} exists, and nsys would not replace it"
+        return None
+
+    @property
+    def _end(self) -> list[str]:
+        return self._get("capture-range-end", "stop-shutdown").lower().split(":")
+
+    def _get(self, name: str, default: str) -> str:
+        return (self.options or {}).get(name, default)
+
+
+def _options(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Every option of `nsys profile` has a value. What follows them is the program's."""
+    rest = iter(arguments)
+    for argument in rest:
+        match = re.fullmatch(r"(?:--(\w[-\w]*)|-(\w))=?(.*)", argument, re.DOTALL)
+        if match is None:
+            return
+        yield match[1] or _LONG_NAMES.get(match[2], match[2]), match[3] or next(rest, "")
