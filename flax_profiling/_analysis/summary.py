@@ -6,6 +6,7 @@ from typing import Any
 
 from flax_profiling._analysis import goodput, notes
 from flax_profiling._analysis.goodput import Attempt
+from flax_profiling._analysis.interval import checkpoint_advice
 from flax_profiling._analysis.status import unended_status
 from flax_profiling._log.layout import Event
 from flax_profiling._log.reader import RunLog, read_records
@@ -18,6 +19,8 @@ def summarize(log: RunLog, runs: list[str]) -> dict[str, Any]:
     history = [_describe(attempt) for attempt in attempts]
     if attempts and attempts[-1].status is None:
         history[-1]["status"] = unended_status(manifest, attempts[-1].end)
+    running = bool(history) and history[-1]["status"] == "running"
+    step_times = _step_times(attempts)
     started = [attempt for attempt in attempts if attempt.start_step is not None]
     all_notes = read_notes(log.store)
     name = manifest.get("name", log.run.rpartition("-")[0])
@@ -30,9 +33,10 @@ def summarize(log: RunLog, runs: list[str]) -> dict[str, Any]:
         "step": started[-1].last_step if started else 0,
         "attempts": len(log.attempts),
         "processes": runs,
-        "step_time_seconds": _step_times(attempts),
+        "step_time_seconds": step_times,
         "goodput": goodput.goodput(goodput.total_seconds(attempts), lost_steps),
         "history": history,
+        "checkpoint_advice": checkpoint_advice(attempts, running, step_times["median"]),
         "captures": notes.captures(all_notes, log.store.url),
         "findings": notes.findings(all_notes),
     }
