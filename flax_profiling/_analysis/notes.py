@@ -6,6 +6,9 @@ from typing import Any
 
 from flax_profiling._log.layout import Event
 
+# Every process runs the same program, so each reports these. One entry stands for all.
+_SEEN_BY_ALL = ("recompile", "nonfinite", "bad_metric", "many_metrics", "implausible_mfu")
+
 
 def findings(notes: Iterable[Event]) -> list[dict[str, Any]]:
     """One entry for each finding, the costliest first. A later record updates an earlier one."""
@@ -14,7 +17,14 @@ def findings(notes: Iterable[Event]) -> list[dict[str, Any]]:
         if note["type"] == "finding" and _has(note, kind=str, message=str, cost_seconds=float):
             identity = repr([note.get(key) for key in ("attempt", "process", "kind", "key")])
             latest[identity] = {k: v for k, v in note.items() if k not in ("type", "key")}
-    return sorted(latest.values(), key=lambda finding: -finding["cost_seconds"])
+    merged: dict[str, dict[str, Any]] = {}
+    for identity, finding in latest.items():
+        if finding["kind"] in _SEEN_BY_ALL:
+            identity = repr([finding.get(key) for key in ("attempt", "kind", "step", "message")])
+        first = merged.setdefault(identity, finding)
+        if first is not finding:
+            first["process_count"] = first.get("process_count", 1) + 1
+    return sorted(merged.values(), key=lambda finding: -finding["cost_seconds"])
 
 
 def captures(notes: Iterable[Event], url: str) -> list[dict[str, Any]]:
@@ -26,7 +36,9 @@ def captures(notes: Iterable[Event], url: str) -> list[dict[str, Any]]:
             capture = merged.setdefault(note["name"], {**fields, "files": []})
             capture["files"] += [f"{url}/{path}" for path in note["files"]]
         elif note["type"] == "trace_summary" and _has(note, name=str) and note["name"] in merged:
-            merged[note["name"]].setdefault("summary", note.get("summary"))
+            for key in ("summary", "summary_error"):
+                if key in note:
+                    merged[note["name"]].setdefault(key, note[key])
     return sorted(merged.values(), key=lambda capture: capture["name"])
 
 

@@ -2,7 +2,8 @@
 
 import importlib
 import threading
-from typing import Any
+import traceback
+from typing import Any, NamedTuple
 
 
 def _find(module: str, *names: str) -> Any:
@@ -55,3 +56,33 @@ class RawSession:
                 self._session = None
                 if getattr(self._state, self._slot, None) is self:
                     self._state.reset()
+
+
+class JitCall(NamedTuple):
+    function: Any
+    leaves: dict[str, Any]
+    structure: Any
+    static: dict[str, Any]
+
+
+def jit_call() -> JitCall | None:
+    """The call that this thread is compiling for, read from JAX's own frame on the stack."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "cache_miss" and frame.f_code.co_filename.endswith("pjit.py"):
+            break
+    else:
+        return None
+    try:
+        found = frame.f_locals
+        params, options, args = found["p"], found["jit_info"], found["args"]
+        names = list(options.fun_signature.parameters) if options.fun_signature else []
+        given = dict(zip(names, args, strict=False)) | found["kwargs"]
+        static = {name: given[name] for name in options.static_argnames if name in given}
+        if not options.static_argnames:
+            static = {f"args[{i}]": args[i] for i in options.static_argnums if i < len(args)}
+        # Constants that the function closes over come first.
+        values = found["args_flat"][len(found["args_flat"]) - len(params.arg_names) :]
+        leaves = {name or f"args[{i}]": values[i] for i, name in enumerate(params.arg_names)}
+        return JitCall(found["fun"], leaves, params.in_tree, static)
+    except (AttributeError, KeyError, IndexError, TypeError):
+        return None

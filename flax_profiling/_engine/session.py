@@ -68,7 +68,7 @@ class Session:
         # What built-ins leave for the engine and for each other.
         self.on_start: list[Callable[[], object]] = []
         self.on_decision: dict[str, list[Callable[[Any], None]]] = {}
-        self.on_close: list[tuple[Closing, Callable[[], None]]] = []
+        self.on_close: list[tuple[Closing, Callable[[], object]]] = []
         self.restorer: Callable[[Any], tuple[Any, int]] | None = None
         self.first_bad_step: int | None = None
         self.has_sinks = False
@@ -82,7 +82,7 @@ class Session:
         self.recorder = Recorder(start_time, self.log, self.findings, self._read, accelerator)
         self.completions = Completions(self._finish, self._step_failed)
 
-    def emit(self, kind: str, **fields: Any) -> Event:
+    def emit(self, kind: str, /, **fields: Any) -> Event:
         """Adds an event to the timing log. Any thread may call this."""
         event = {"type": kind, "time": round(self.now(), 6), **fields}
         self.log.add_event(event)

@@ -7,6 +7,7 @@ import jax
 from flax_profiling import _checks
 from flax_profiling._callbacks.profile.delivery import Reporter
 from flax_profiling._callbacks.profile.schedule import Schedule
+from flax_profiling._callbacks.profile.triggers import connect_triggers
 from flax_profiling._callbacks.profile.windows import Windows
 from flax_profiling._engine.callback import Builtin, Step
 from flax_profiling._engine.run import Run
@@ -26,6 +27,7 @@ class ProfileCallback(Builtin):
         backend: "xplane" for JAX's profiler.
         options: Passed to JAX's profiler as they are. By default Python is not traced.
         reporters: Each is called with every finished `Capture`, on a background thread.
+        on_anomaly: Also captures when steps become slow, a few times in a job at most.
         strict: A capture that fails raises `ProfilerError`, in place of a finding.
     """
 
@@ -42,6 +44,7 @@ class ProfileCallback(Builtin):
         backend: str = "xplane",
         options: jax.profiler.ProfileOptions | None = None,
         reporters: Iterable[Reporter] = (),
+        on_anomaly: bool = False,
         strict: bool = False,
     ) -> None:
         firsts = {_checks.whole("at_steps", s, 1) for s in _checks.several("at_steps", at_steps)}
@@ -61,17 +64,20 @@ class ProfileCallback(Builtin):
         self.reporters = _checks.several("reporters", reporters)
         for reporter in self.reporters:
             _checks.function("Each of reporters", reporter, "reporter(capture)")
+        self.on_anomaly = _checks.flag("on_anomaly", on_anomaly)
         self.strict = _checks.flag("strict", strict)
 
     def on_run_begin(self, run: Run) -> None:
-        scheduled = self.all_processes or run.info.process_index == 0
+        session = run._session
         self._windows = Windows(
-            run._session,
-            self.schedule if scheduled else None,
+            session,
+            self.schedule,
+            self.all_processes,
             XplaneTracer(self.options),
             self.reporters,
             self.strict,
         )
+        connect_triggers(session, self._windows, self.schedule.num_steps, self.on_anomaly)
 
     def on_step_begin(self, run: Run, step: Step) -> None:
         self._windows.begin_step(step.number)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from flax_profiling._callbacks.profile.schedule import Window
+from flax_profiling._callbacks.profile.summaries import Summaries
 from flax_profiling._engine.session import Session
 from flax_profiling._errors import describe
 from flax_profiling._log import layout
@@ -41,6 +42,7 @@ class Delivery:
         self._session = session
         self._reporters = reporters
         self._fail = fail
+        self._summaries = Summaries(session)
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._unfinished: dict[str, Window] = {}
         self._thread: threading.Thread | None = None
@@ -63,7 +65,10 @@ class Delivery:
         if self._thread is None:
             return
         self._queue.put(None)
-        self._thread.join(self._session.shutdown_seconds)
+        # Reporters still get a capture whose summary would miss the deadline.
+        self._thread.join(self._session.shutdown_seconds / 2)
+        self._summaries.give_up()
+        self._thread.join(self._session.shutdown_seconds / 2)
         for name, window in list(self._unfinished.items()):
             folder = self._session.workspace.local / layout.CAPTURES / name
             self._undelivered(window, "was not delivered before the shutdown deadline", folder)
@@ -111,10 +116,11 @@ class Delivery:
             return saved
 
     def _report(self, name: str, window: Window, files: list[Path]) -> None:
+        summary = self._summaries.make(name, window, files, wanted=bool(self._reporters))
         if not self._reporters:
             return
         addresses = tuple(map(self._address, files))
-        capture = Capture(window.first, window.last, window.trigger, addresses)
+        capture = Capture(window.first, window.last, window.trigger, addresses, summary)
         for index, reporter in enumerate(self._reporters):
             try:
                 reporter(capture)

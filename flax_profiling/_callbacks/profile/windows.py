@@ -14,41 +14,45 @@ _ADVICE = "Training goes on, and later windows are still tried."
 
 
 class Windows:
+    """Every process follows the same windows, recording or not, so all name a capture alike."""
+
     def __init__(
         self,
         session: Session,
-        schedule: Schedule | None,
+        schedule: Schedule,
+        all_processes: bool,
         tracer: Tracer,
         reporters: Sequence[Reporter],
         strict: bool,
     ) -> None:
-        """`schedule` is None on a process that captures only when asked to."""
         self._session = session
         self._schedule = schedule
+        self._usually_records = all_processes or session.info.process_index == 0
         self._tracer = tracer
         self._strict = strict
         self._delivery = Delivery(session, reporters, self._fail)
         self._scheduled: Window | None = None
-        self._asked: deque[tuple[int, str]] = deque()
+        self._asked: deque[tuple[int, str, bool]] = deque()
         self._open: Window | None = None
+        self._recording = False
         self._tried = False
         self._annotation = contextlib.ExitStack()
         self._errors: deque[ProfilerError] = deque()
         session.on_start.append(self._plan)
         session.on_close.append((Closing.CAPTURES, self._close))
 
-    def ask(self, num_steps: int, trigger: str) -> None:
+    def ask(self, num_steps: int, trigger: str, all_processes: bool) -> None:
         """Captures the next steps, or those after the window that is open."""
-        self._asked.append((num_steps, trigger))
+        self._asked.append((num_steps, trigger, all_processes))
 
     def begin_step(self, number: int) -> None:
         if self._open is None:
             if self._scheduled is not None and number >= self._scheduled.first:
                 self._begin_scheduled(number)
             elif self._asked:
-                num_steps, trigger = self._asked.popleft()
-                self._start(Window(number, number + num_steps - 1, trigger))
-        if self._open is not None:
+                num_steps, trigger, all_processes = self._asked.popleft()
+                self._start(Window(number, number + num_steps - 1, trigger), all_processes)
+        if self._recording:
             self._annotation.close()  # A step that raised and was caught left its own open.
             self._annotation.enter_context(self._tracer.annotate(number))
         if self._errors:
@@ -58,19 +62,21 @@ class Windows:
         if self._open is not None:
             self._annotation.close()
             if number >= self._open.last:
-                with self._session.span("profiler"):
-                    self._stop(number)
+                if self._recording:
+                    with self._session.span("profiler"):
+                        self._stop(number)
+                self._open = None
 
     def end_run(self) -> None:
         self._annotation.close()
         session = self._session
-        if self._open is not None:
+        if self._open is not None and self._recording:
             # The run has already waited for the device, as far as that is safe.
             session.begin_span("profiler")
             self._stop(max(self._open.first, session.step))
             session.end_span()
         elif self._scheduled and not self._tried and session.stop_reason == "data_exhausted":
-            logger.warning(
+            self._warn(
                 "The data ended at step %d, so the capture at step %d was not made. "
                 "Choose an earlier window.",
                 session.step,
@@ -83,11 +89,11 @@ class Windows:
         if session.managed_tracer is not None:
             self._tracer = session.managed_tracer(self._tracer)
         schedule, last = self._schedule, session.max_steps
-        if schedule is None or (schedule.skip_first is None and not schedule.at_steps):
+        if schedule.skip_first is None and not schedule.at_steps:
             return
         window = self._scheduled = schedule.next_window(start, start)
         if window is None:
-            logger.warning("The job resumed at step %d, after all of at_steps.", start)
+            self._warn("The job resumed at step %d, after all of at_steps.", start)
         elif last is not None and window.first > last:
             problem = (
                 f"The first capture would begin at step {window.first}, past the last, {last}."
@@ -96,13 +102,16 @@ class Windows:
                 option = "at_steps" if window.first in schedule.at_steps else "skip_first"
                 raise ValueError(f"{problem} Lower {option}, or raise max_steps.")
             if start < last:
-                logger.warning("%s This attempt, from step %d, makes none.", problem, start)
+                self._warn("%s This attempt, from step %d, makes none.", problem, start)
             self._scheduled = None
         elif last is not None and max(schedule.at_steps, default=0) > last:
-            logger.warning("at_steps has windows past the last step, %d; they are not made.", last)
+            self._warn("at_steps has windows past the last step, %d; they are not made.", last)
+
+    def _warn(self, message: str, *arguments: object) -> None:
+        if self._session.info.process_index == 0:
+            logger.warning(message, *arguments)
 
     def _begin_scheduled(self, number: int) -> None:
-        assert self._schedule is not None
         # Another capture may have covered the start of this window, or all of it.
         window = self._scheduled = self._schedule.next_window(self._start_step, number - 1)
         if window is not None and window.first == number:
@@ -113,24 +122,27 @@ class Windows:
         """The same on every process and never used twice, with no help from a clock."""
         return f"attempt-{self._session.info.attempt:04d}_step-{window.first:08d}"
 
-    def _start(self, window: Window) -> None:
+    def _start(self, window: Window, all_processes: bool = False) -> None:
         self._tried = True
+        self._open = window
+        if not (self._usually_records or all_processes):
+            return
         with self._session.span("profiler"):
             if not OWNER.acquire(blocking=False):
                 self._fail(window, "could not start: another capture is open", "")
                 return
             try:
                 self._tracer.start(self._name(window))
-                self._open = window
+                self._recording = True
             except Exception as error:
                 self._fail(window, f"could not start: {describe(error)}", "")
             finally:
-                if self._open is None:
+                if not self._recording:
                     OWNER.release()
 
     def _stop(self, last: int) -> None:
         assert self._open is not None
-        window, self._open = self._open._replace(last=last), None
+        window, self._recording = self._open._replace(last=last), False
         try:
             self._delivery.submit(self._name(window), window, self._tracer.stop())
         except Exception as error:
