@@ -65,6 +65,12 @@ def read_records(store: Store, path: str) -> Iterator[Event]:
         return
 
 
+def records_of_all_runs(store: Store, stream: str) -> Iterator[Event]:
+    """One small stream of every process and attempt, in about one request for each process."""
+    for data in store.contents("", f"*/{stream}-*.jsonl"):
+        yield from parse_lines([data])
+
+
 def parse_lines(chunks: Iterable[bytes]) -> Iterator[Event]:
     rest = b""
     for chunk in chunks:
@@ -79,7 +85,9 @@ def _parse_block(lines: bytes) -> list[Event]:
         records = json.loads(b"[" + lines.replace(b"\n", b",") + b"]")
     except (ValueError, RecursionError):
         records = map(_parse_one, lines.split(b"\n"))
-    return [record for record in records if type(record) is dict and "type" in record]
+    return [
+        record for record in records if type(record) is dict and type(record.get("type")) is str
+    ]
 
 
 def _parse_one(data: bytes) -> dict[str, Any] | None:

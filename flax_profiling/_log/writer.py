@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -52,10 +53,11 @@ class LogWriter:
         self._ended = False
         self._failing = False
         self._hurried = False
+        self._late_lock = threading.RLock()
         self.add_event = self._events.append
         self.add_note = self._notes.append
         self._ticker = Ticker("log", TICK_SECONDS, self._write)
-        self.wake = self._ticker.wake
+        self.wake: Callable[[], None] = self._ticker.wake
         self.flush = self._ticker.flush
 
     def add_rows(self, rows: Sequence[Row]) -> None:
@@ -72,8 +74,21 @@ class LogWriter:
         if not self._ticker.stop(timeout):
             self._fail(f"the disk did not answer in {timeout:.0f} s")
             return
-        for file in self._files.values():
-            file.close()
+        self._close_files()
+        self.wake = self._write_late_notes
+
+    def _write_late_notes(self) -> None:
+        """Uploads end after the log does, and a finding about them must still be stored."""
+        with self._late_lock:
+            self._append("notes", "".join(map(_line, _take(self._notes))))
+            self._close_files()
+
+    def _close_files(self) -> None:
+        while self._files:
+            try:
+                self._files.popitem()[1].close()
+            except OSError as error:  # A network disk reports a failed write only now.
+                self._fail(describe(error))
 
     def _write(self) -> None:
         hurried, self._hurried = self._hurried, False

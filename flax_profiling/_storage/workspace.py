@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from flax_profiling._storage.address import in_bucket
 from flax_profiling._storage.append import AppendFile
 from flax_profiling._storage.store import LocalStore, Store
 
@@ -51,4 +52,8 @@ class Workspace:
 
 
 def open_workspace(url: str, run_name: str) -> Workspace:
-    return Workspace(url, Path(url), run_name)
+    if not in_bucket(url):
+        return Workspace(url, Path(url), run_name)
+    from flax_profiling._storage.mirror import BucketWorkspace
+
+    return BucketWorkspace(url, run_name)

@@ -1,0 +1,54 @@
+"""Checks the addresses that users give, and the paths that come out of a job folder."""
+
+import os
+import re
+
+Location = str | os.PathLike[str]
+
+# `Path` folds the two slashes after a scheme into one.
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://?(.*)", re.DOTALL)
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]")
+
+
+def resolve(location: Location) -> str:
+    """An absolute local path, or a `gs://` address with no slash at its end."""
+    if not isinstance(location, str | os.PathLike):
+        raise TypeError(f"A folder must be a string or a Path, but got {location!r}.")
+    text = os.fspath(location)
+    match = _SCHEME.fullmatch(text)
+    if match is None:
+        return os.path.abspath(os.path.expanduser(text))
+    if match[1].lower() != "gs":
+        raise ValueError(
+            f"Cannot use {text!r}: {match[1]}:// is not supported. "
+            "Use a local path or gs://bucket/folder."
+        )
+    bucket, *rest = match[2].split("/")
+    if not _BUCKET.fullmatch(bucket):
+        raise ValueError(
+            f"Cannot use {text!r}: {bucket!r} is not a bucket name, which has three or more "
+            "lowercase letters, digits, dots, dashes or underscores. Use gs://bucket/folder."
+        )
+    folders = [folder for folder in rest if folder not in ("", ".")]
+    if ".." in folders or not text.isprintable():
+        raise ValueError(
+            f"Cannot use {text!r}: a path in a bucket cannot have '..' or a control character. "
+            "Write the path out in full."
+        )
+    return "/".join([f"gs://{bucket}", *folders])
+
+
+def in_bucket(url: str) -> bool:
+    return url.startswith("gs://")
+
+
+def is_plain(name: str) -> bool:
+    """Whether `name`, joined to a folder, is something right inside that folder."""
+    return name not in ("", ".", "..") and "/" not in name and "\0" not in name
+
+
+def inside(path: str) -> str:
+    """`path` itself, unless it leads out of the folder that it is relative to."""
+    if path and not all(map(is_plain, path.split("/"))):
+        raise FileNotFoundError(f"{path!r} is not a path inside the job folder.")
+    return path

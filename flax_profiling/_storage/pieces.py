@@ -1,0 +1,63 @@
+"""A bucket cannot append, so a growing file is stored as pieces named by their byte range."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+_PIECE = re.compile(r"(.+)\.(\d{12})-(?:\d{12}|open)", re.ASCII | re.DOTALL)
+
+
+class Part(NamedTuple):
+    """Where the bytes of a file from `start` to `end` are kept. A whole file is one part."""
+
+    start: int
+    end: int
+    # Takes a range that counts from the start of the part.
+    read: Callable[[int, int], bytes]
+    # Whether reading takes a request, and so gains from running beside other reads.
+    remote: bool = False
+
+
+class Span(NamedTuple):
+    """A range of a file that lies within one part."""
+
+    part: Part
+    start: int
+    end: int
+
+    def read(self) -> bytes:
+        return self.part.read(self.start - self.part.start, self.end - self.part.start)
+
+
+def piece_name(path: str, start: int, end: int | None) -> str:
+    """Names sort by `start`, which is the order in which TensorBoard reads. No `end`: growing."""
+    return f"{path}.{start:012d}-{'open' if end is None else f'{end:012d}'}"
+
+
+def split_name(name: str) -> tuple[str, int]:
+    """The file that `name` is a piece of, and the piece's start. Any other name is its own file."""
+    match = _PIECE.fullmatch(name)
+    return (match[1], int(match[2])) if match else (name, 0)
+
+
+def is_piece(name: str) -> bool:
+    return split_name(name)[0] != name
+
+
+def is_tensorboard(path: str) -> bool:
+    return path.rpartition("/")[2].startswith("events.out.tfevents.")
+
+
+def cover(parts: Iterable[Part], position: int, limit: int) -> list[Span]:
+    """Each stored byte from `position` on, once and in order, in spans of at most `limit`."""
+    spans = []
+    for part in sorted(parts, key=lambda part: (part.start, -part.end, part.remote)):
+        for start in range(max(position, part.start), part.end, limit):
+            spans.append(Span(part, start, min(start + limit, part.end)))
+        position = max(position, part.end)
+    return spans
+
+
+def missing_bytes(spans: list[Span], position: int) -> int:
+    stored = sum(span.end - span.start for span in spans)
+    return spans[-1].end - position - stored if spans else 0

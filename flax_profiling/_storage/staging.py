@@ -1,0 +1,144 @@
+"""The local folder in which a process keeps what is not yet in the bucket.
+
+The files in it are its only state: whatever is there after a kill is what remains to be sent.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import mmap
+import os
+import socket
+import threading
+import weakref
+from pathlib import Path
+
+from flax_profiling._storage import pieces
+from flax_profiling._storage.append import AppendFile
+from flax_profiling._storage.lock import cache_folder
+
+STAGING_VARIABLE = "FLAX_PROFILING_STAGING_DIR"
+_OWNER = ".owner"
+
+
+def job_staging_folder(url: str) -> Path:
+    chosen = os.environ.get(STAGING_VARIABLE)
+    base = Path(chosen).expanduser().absolute() if chosen else cache_folder() / "staging"
+    return base / hashlib.sha256(url.encode()).hexdigest()[:16]
+
+
+class Stage:
+    """One process's folder, laid out like the job folder."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._unlock: weakref.finalize[..., Stage] | None = None
+
+    def own(self) -> None:
+        """Tells other processes to keep off. The job's lock has made sure that we are alone."""
+        self.root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.root.mkdir(exist_ok=True)
+        (self.root / _OWNER).write_bytes(_this_host())
+        with contextlib.suppress(OSError):
+            self._lock()
+
+    def adopt(self) -> bool:
+        """Takes over from a dead process: a machine may get another index after a restart."""
+        try:
+            # Hosts may share a home folder without sharing its locks.
+            if (self.root / _OWNER).read_bytes() != _this_host():
+                return False
+            self._lock()
+        except OSError:
+            return False
+        return True
+
+    def recover(self) -> list[str]:
+        """Makes what an earlier attempt left fit to send, and returns the paths in order."""
+        for file in self._files():
+            if file.name.startswith(".") and file.suffix == ".partial":
+                file.unlink()
+            elif pieces.is_piece(file.name) and file.name.endswith("-open"):
+                _seal(file, _whole_records(file))
+        return sorted(file.relative_to(self.root).as_posix() for file in self._files())
+
+    def release(self) -> None:
+        """Removes the folder if nothing is left in it."""
+        with contextlib.suppress(OSError):
+            if not self._files():
+                (self.root / _OWNER).unlink(missing_ok=True)
+                for folder, _, _ in os.walk(self.root, topdown=False):
+                    os.rmdir(folder)
+                self.root.parent.rmdir()
+        if self._unlock is not None:
+            self._unlock()
+
+    def _lock(self) -> None:
+        descriptor = os.open(self.root / _OWNER, os.O_RDWR)
+        self._unlock = weakref.finalize(self, os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def _files(self) -> list[Path]:
+        found = os.walk(self.root)
+        return [
+            Path(folder, name) for folder, _, names in found for name in names if name != _OWNER
+        ]
+
+
+class StagedFile(AppendFile):
+    """A growing file of which only the unsent end is on disk, as one piece that is still open."""
+
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.path = path
+        self.size = 0
+        self._piece: AppendFile | None = None
+        self._lock = threading.Lock()
+
+    def append(self, records: bytes) -> None:
+        with self._lock:
+            if self._piece is None:
+                self._piece = AppendFile(Path(pieces.piece_name(str(self.path), self.size, None)))
+            self._piece.append(records)
+            self.size += len(records)
+
+    def cut(self) -> Path | None:
+        """Ends the open piece, and returns it if it holds anything."""
+        with self._lock:
+            if self._piece is None:
+                return None
+            sealed = _seal(self._piece.path, self._piece.size)
+            self._piece.close()
+            self._piece = None
+            return sealed
+
+    def close(self) -> None:
+        """The workspace cuts the last piece, which closes it."""
+
+
+def _seal(file: Path, size: int) -> Path | None:
+    """Fixes a piece's range before it is first sent, so that sending it again changes nothing."""
+    if not size:
+        file.unlink()
+        return None
+    name, start = pieces.split_name(file.name)
+    os.truncate(file, size)
+    return file.replace(file.with_name(pieces.piece_name(name, start, start + size)))
+
+
+def _whole_records(file: Path) -> int:
+    """The size of `file` without a last record that a kill tore."""
+    if not file.stat().st_size:
+        return 0
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ) as data:
+        if not pieces.is_tensorboard(file.name):
+            return data.rfind(b"\n") + 1
+        end = 0
+        # A TFRecord is its length in 8 bytes, a checksum of 4, the event and another checksum.
+        while 0 < (length := int.from_bytes(data[end : end + 8], "little")) <= len(data) - end - 16:
+            end += length + 16
+        return end
+
+
+def _this_host() -> bytes:
+    return os.fsencode(socket.gethostname())
