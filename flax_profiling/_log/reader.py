@@ -43,7 +43,7 @@ class RunLog:
         return list(parse_lines([data]))
 
     def _check_format(self, record: dict[str, Any]) -> None:
-        version = str(record.get("format", layout.FORMAT))
+        version = str(record.get("format", layout.FORMAT))[:20]
         major = version.partition(".")[0]
         if major.isdecimal() and int(major) > int(layout.FORMAT.partition(".")[0]):
             raise FormatError(
@@ -68,7 +68,7 @@ def read_records(store: Store, path: str) -> Iterator[Event]:
 def records_of_all_runs(store: Store, stream: str) -> Iterator[Event]:
     """One small stream of every process and attempt, in about one request for each process."""
     for data in store.contents("", f"*/{stream}-*.jsonl"):
-        yield from parse_lines([data])
+        yield from _typed(map(_parse_one, data.splitlines()))
 
 
 def parse_lines(chunks: Iterable[bytes]) -> Iterator[Event]:
@@ -82,17 +82,24 @@ def parse_lines(chunks: Iterable[bytes]) -> Iterator[Event]:
 def _parse_block(lines: bytes) -> list[Event]:
     try:
         # One call for a block is three times faster than one for each line.
-        records = json.loads(b"[" + lines.replace(b"\n", b",") + b"]")
+        records = json.loads(b"[" + lines.replace(b"\n", b",") + b"]", parse_constant=str)
     except (ValueError, RecursionError):
         records = map(_parse_one, lines.split(b"\n"))
-    return [
-        record for record in records if type(record) is dict and type(record.get("type")) is str
-    ]
+    return _typed(records)
+
+
+def _typed(records: Iterable[Any]) -> list[Event]:
+    return [one for one in records if type(one) is dict and type(one.get("type")) is str]
 
 
 def _parse_one(data: bytes) -> dict[str, Any] | None:
     try:
-        record = json.loads(data)
+        record = json.loads(data, parse_constant=str, parse_float=_finite)
     except (ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) else None
+
+
+def _finite(text: str) -> float | str:
+    """What is read may be written out as JSON again, which has no infinity."""
+    return layout.json_number(float(text))

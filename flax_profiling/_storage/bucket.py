@@ -24,8 +24,7 @@ from flax_profiling._storage.store import CHUNK_BYTES, Listing, Store
 RETRY_SECONDS = 20.0
 SILENCE_SECONDS = 10.0
 UPLOAD_SILENCE_SECONDS = 60.0
-# A small piece is repeated in its metadata (limit 8 KiB), where a listing returns it for free.
-INLINE_BYTES = 4096
+_INLINE_BYTES = 4096
 _INLINE_KEY = "flax-profiling-content"
 _UPLOAD_CHUNK_BYTES = 16 << 20
 
@@ -40,8 +39,9 @@ class BucketStore(Store):
         self._bucket = self._client.bucket(self._bucket_name)
 
     def write(self, path: str, data: bytes) -> None:
+        blob = self._blob(path)
         with self._errors("write to"):
-            self._blob(path).upload_from_file(io.BytesIO(data), size=len(data), **_patience())
+            blob.upload_from_file(io.BytesIO(data), size=len(data), **_patience())
 
     def scan(self, folder: str, prefix: str, listing: Listing) -> None:
         base = f"{self._prefix}{folder}/" if folder else self._prefix
@@ -77,9 +77,9 @@ class BucketStore(Store):
         size = file.seek(0, os.SEEK_END)
         blob = self._blob(path)
         blob.chunk_size = _UPLOAD_CHUNK_BYTES
-        if inline and size <= INLINE_BYTES:
-            file.seek(0)
-            blob.metadata = {_INLINE_KEY: base64.b64encode(file.read()).decode()}
+        file.seek(0)
+        if inline and (metadata := inline_metadata(file.read(_INLINE_BYTES + 1))):
+            blob.metadata = metadata
         with self._errors("write to"):
             # A killed attempt cannot say which traces it has sent, and asking beats resending.
             if size < _UPLOAD_CHUNK_BYTES or not blob.exists(**_patience()):
@@ -178,6 +178,11 @@ def _client(pid: int, emulator: str | None) -> Any:
 def _patience(silence: float | None = None) -> dict[str, Any]:
     retry = DEFAULT_RETRY.with_timeout(RETRY_SECONDS).with_delay(initial=0.25, maximum=4.0)
     return {"retry": retry, "timeout": silence or SILENCE_SECONDS}
+
+
+def inline_metadata(data: bytes) -> dict[str, str] | None:
+    """A small piece is repeated in its metadata (limit 8 KiB), which a listing returns."""
+    return {_INLINE_KEY: base64.b64encode(data).decode()} if len(data) <= _INLINE_BYTES else None
 
 
 def _inline(blob: Any) -> bytes | None:
