@@ -18,9 +18,8 @@ def main() -> None:
         wall, cpu = added(loops.bare, {"ours": loops.ours}, rounds=5)["ours"]
         timed(loops.check_nothing_is_dropped)
         costs.append(cpu / steps)
-        print(
-            f"{scalars} metrics add {wall / steps * 1e6:.0f} µs a step, CPU {cpu / steps * 1e6:.0f} µs"
-        )
+        wall, cpu = wall / steps * 1e6, cpu / steps * 1e6
+        print(f"{scalars} metrics add {wall:.0f} µs a step, and {cpu:.0f} µs of CPU time")
     print(f"ten times the metrics cost {costs[1] / costs[0]:.1f} times the CPU time")
 
 

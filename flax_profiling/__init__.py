@@ -19,8 +19,11 @@ if TYPE_CHECKING:
     from flax_profiling._job import Job as Job
     from flax_profiling._job import load_job as load_job
     from flax_profiling._sinks.base import Sink as Sink
+    from flax_profiling._sinks.clu import CluSink as CluSink
     from flax_profiling._sinks.jsonl import JsonlSink as JsonlSink
+    from flax_profiling._sinks.mlflow import MLflowSink as MLflowSink
     from flax_profiling._sinks.tensorboard import TensorBoardSink as TensorBoardSink
+    from flax_profiling._sinks.wandb import WandbSink as WandbSink
     from flax_profiling._trainer import FitResult as FitResult
     from flax_profiling._trainer import Trainer as Trainer
 
@@ -28,11 +31,13 @@ if TYPE_CHECKING:
 _MODULES = {
     "Callback": "_engine.callback",
     "Capture": "_callbacks.profile.delivery",
+    "CluSink": "_sinks.clu",
     "EvalCallback": "_callbacks.evaluate",
     "FitResult": "_trainer",
     "GoodputCallback": "_callbacks.goodput",
     "Job": "_job",
     "JsonlSink": "_sinks.jsonl",
+    "MLflowSink": "_sinks.mlflow",
     "MetricsCallback": "_callbacks.metrics",
     "ProfileCallback": "_callbacks.profile.callback",
     "ProfilerError": "_errors",
@@ -43,6 +48,7 @@ _MODULES = {
     "Step": "_engine.callback",
     "TensorBoardSink": "_sinks.tensorboard",
     "Trainer": "_trainer",
+    "WandbSink": "_sinks.wandb",
     "callbacks_from_config": "_from_config",
     "load_job": "_job",
 }

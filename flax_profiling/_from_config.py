@@ -13,6 +13,7 @@ from flax_profiling._engine.callback import Callback
 from flax_profiling._sinks.base import Sink
 from flax_profiling._sinks.jsonl import JsonlSink
 from flax_profiling._sinks.tensorboard import TensorBoardSink
+from flax_profiling._sinks.wandb import WandbSink
 
 
 def callbacks_from_config(
@@ -57,6 +58,10 @@ class _Keys:
             value = {"true": True, "false": False}.get(value.lower(), value)
         return _checks.flag(key, value)
 
+    def text(self, *names: str) -> str | None:
+        """The first of these keys that is not empty."""
+        return next((str(value) for name in names if (value := self.get(name))), None)
+
     def whole(self, key: str, default: int, minimum: int) -> int:
         return _checks.whole(key, self.get(key, default), minimum)
 
@@ -69,8 +74,10 @@ def _profile(keys: _Keys, reporters: tuple[Reporter, ...]) -> Callback | None:
     backend = keys.get("profiler", "")
     if not backend and not reporters:
         return None
-    if backend not in ("", "xplane"):
-        raise ValueError(f"profiler={backend!r} is not known. Use 'xplane', or '' for none.")
+    if backend not in ("", "xplane", "nsys"):
+        raise ValueError(
+            f"profiler={backend!r} is not known. Use 'xplane', 'nsys', or '' for none."
+        )
     return ProfileCallback(
         skip_first=keys.whole("skip_first_n_steps_for_profiler", 1, 0),
         num_steps=keys.whole("profiler_steps", 5, 1),
@@ -89,6 +96,9 @@ def _metrics(keys: _Keys, given: tuple[Sink, ...]) -> Callback:
         sinks.append(JsonlSink(path))
     if keys.flag("gcs_metrics", False):
         sinks.append(JsonlSink())
+    if keys.flag("enable_wandb", False):
+        project, name = keys.text("wandb_project_name"), keys.text("wandb_run_name")
+        sinks.append(WandbSink(project=project, name=name))
     return MetricsCallback(
         sinks=[*(sink for sink in sinks if sink not in given), *given],
         every=keys.whole("log_period", 100, 1),

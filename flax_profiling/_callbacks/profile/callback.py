@@ -11,6 +11,7 @@ from flax_profiling._callbacks.profile.triggers import connect_triggers
 from flax_profiling._callbacks.profile.windows import Windows
 from flax_profiling._engine.callback import Builtin, Step
 from flax_profiling._engine.run import Run
+from flax_profiling._tracers.nsys import NsysTracer
 from flax_profiling._tracers.xplane import XplaneTracer
 
 
@@ -24,7 +25,7 @@ class ProfileCallback(Builtin):
         at_steps: The first steps of windows, counted over the whole job. They replace the
             default window.
         all_processes: Every process captures, not only process 0.
-        backend: "xplane" for JAX's profiler.
+        backend: "xplane" for JAX's profiler, or "nsys" for NVIDIA Nsight Systems.
         options: Passed to JAX's profiler as they are. By default Python is not traced.
         reporters: Each is called with every finished `Capture`, on a background thread.
         on_anomaly: Also captures when steps become slow, a few times in a job at most.
@@ -55,11 +56,15 @@ class ProfileCallback(Builtin):
             at_steps=tuple(sorted(firsts)),
         )
         self.all_processes = _checks.flag("all_processes", all_processes)
-        if backend != "xplane":
-            raise ValueError(f"backend={backend!r} is not known. Use 'xplane'.")
+        if backend not in ("xplane", "nsys"):
+            raise ValueError(f"backend={backend!r} is not known. Use 'xplane' or 'nsys'.")
         self.backend = backend
         if options is not None and not isinstance(options, jax.profiler.ProfileOptions):
             raise TypeError(f"options must be a jax.profiler.ProfileOptions, but got {options!r}.")
+        if options is not None and backend == "nsys":
+            raise ValueError(
+                "options are for backend='xplane'. Give nsys its own on its command line."
+            )
         self.options = options
         self.reporters = _checks.several("reporters", reporters)
         for reporter in self.reporters:
@@ -69,11 +74,13 @@ class ProfileCallback(Builtin):
 
     def on_run_begin(self, run: Run) -> None:
         session = run._session
+        # A process with no windows of its own need not run under nsys.
+        under_nsys = self.backend == "nsys" and (self.all_processes or run.info.process_index == 0)
         self._windows = Windows(
             session,
             self.schedule,
             self.all_processes,
-            XplaneTracer(self.options),
+            NsysTracer() if under_nsys else XplaneTracer(self.options),
             self.reporters,
             self.strict,
         )
