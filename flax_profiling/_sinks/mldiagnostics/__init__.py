@@ -1,0 +1,1 @@
+"""Managed runs in Google Cloud ML Diagnostics."""
