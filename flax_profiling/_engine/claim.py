@@ -22,6 +22,8 @@ def claim(
     settings: Settings, cluster: Cluster, can_restore: bool, stack: contextlib.ExitStack
 ) -> tuple[RunInfo, Workspace]:
     """Records nothing, so a refused start leaves the job as it was. `stack` gets the lock."""
+    # If this process cannot open its run, the others must not wait for it.
+    stack.push(lambda _type, error, _trace: cluster.close(error))
     name = settings.name or "run"
     stamped = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     folder = settings.name or cluster.gather(stamped)[0]
@@ -29,9 +31,10 @@ def claim(
     run_name = layout.run_name(name, cluster.index)
     try:
         config = redact_config(settings.config)
-        lock = JobLock(url, run_name)
-        lock.acquire()
-        stack.callback(lock.release)
+        if settings.name:
+            lock = JobLock(url, run_name)
+            lock.acquire()
+            stack.callback(lock.release)
         workspace = open_workspace(url, run_name)
         workspace.check()
         seen = _look(workspace, can_restore)

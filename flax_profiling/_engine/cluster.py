@@ -1,7 +1,9 @@
 """How the processes of a run share values and agree on decisions."""
 
+import contextlib
 import itertools
 import json
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,16 +13,15 @@ import jax
 import numpy as np
 
 from flax_profiling._engine import private_jax
+from flax_profiling._engine.board import Board, Departure
 from flax_profiling._errors import describe
 from flax_profiling._worker import spawn
 
 # A topic and a JSON value.
 Decision = tuple[str, Any]
 
-_GATHER_MS = 1_800_000
-_ROUND_MS = 60_000
+_CLOSE_SECONDS = 120.0
 _FALLBACK_POINTS = 20
-_run_numbers = itertools.count()
 
 
 class Cluster:
@@ -38,6 +39,10 @@ class Cluster:
         """Every process's JSON value. A collective, for the training thread."""
         return [value]
 
+    def background_barrier(self) -> Callable[[], object] | None:
+        """A barrier for one other thread, which raises if a process has left. None if it can't."""
+        return None
+
     def start(self, on_failure: Callable[[str], None]) -> None:
         """From here on, proposals are answered."""
 
@@ -48,8 +53,8 @@ class Cluster:
     def poll(self, point: int) -> Sequence[Decision]:
         return self._take() if self._proposed else ()
 
-    def close(self, together: bool) -> None:
-        """If `together`, every process is known to be closing too."""
+    def close(self, error: BaseException | None) -> None:
+        """Waits for the others to close too, or tells them of `error`. Only one call counts."""
 
     def _take(self) -> list[Decision]:
         return [self._proposed.popleft() for _ in range(len(self._proposed))]
@@ -64,23 +69,22 @@ class ServiceCluster(Cluster):
 
     def __init__(self, index: int, count: int, client: Any) -> None:
         super().__init__(index, count)
-        self._client = client
-        self._prefix = f"flax_profiling/{next(_run_numbers)}"
-        self._gathers = 0
+        self._board = Board(index, count, client)
         self._state = threading.Condition()
         self._passed = -1
         self._due: deque[tuple[int, list[Decision]]] = deque()
         self._urgent = False
         self._rounds = 0
-        self._opened = 0
-        self._closing = False
-        self._last_round: int | None = None
-        self._woken = threading.Event()
+        self._broken = False
+        # Unlike an event, a SimpleQueue is safe in a signal handler, which may ask for a stop.
+        self._woken: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def gather(self, value: Any, timeout_ms: int = _GATHER_MS) -> list[Any]:
-        self._gathers += 1
-        return self._exchange("gather", self._gathers, value, timeout_ms)
+    def gather(self, value: Any) -> list[Any]:
+        return self._board.exchange("gather", value)
+
+    def background_barrier(self) -> Callable[[], object]:
+        return lambda: self._board.exchange("background", None)
 
     def start(self, on_failure: Callable[[str], None]) -> None:
         self._on_failure = on_failure
@@ -88,85 +92,76 @@ class ServiceCluster(Cluster):
 
     def propose(self, topic: str, value: Any = None, *, urgent: bool = False) -> None:
         super().propose(topic, value)
-        self._urgent = self._urgent or urgent
-        self._woken.set()
+        if urgent:
+            self._urgent = True
+        self._woken.put(None)
 
     def poll(self, point: int) -> Sequence[Decision]:
         with self._state:
             if self._urgent:
                 self._urgent = False
-                self._state.wait_for(lambda: not self._proposed or self._closing)
+                self._state.wait_for(lambda: not self._proposed or self._broken)
+            decisions = self._alone(point) if self._broken else []
             self._passed = point
-            decisions: list[Decision] = []
             while self._due and self._due[0][0] <= point:
                 decisions += self._due.popleft()[1]
             return decisions
 
-    def close(self, together: bool) -> None:
-        with self._state:
-            self._closing = True
-        last_round = 0
-        if together:
+    def close(self, error: BaseException | None) -> None:
+        board = self._board
+        if board.closed:
+            return
+        message = error and f"Process {self.index} failed: {describe(error)}"
+        if error is None and not self._broken:
             try:
-                # Nobody leaves while a round that needs everybody is open.
-                last_round = max(self.gather(self._opened, 2 * _ROUND_MS))
-            except Exception as error:
-                self._on_failure(describe(error))
-        self._last_round = last_round
-        self._woken.set()
+                # A process that is behind may still open a round, which needs everybody.
+                board.exchange("close", None, _CLOSE_SECONDS)
+            except Exception as problem:
+                message = f"Process {self.index} has ended its run"
+                self._on_failure(describe(problem))
+        board.closed = True
+        self._woken.put(None)
+        if message and board.departure is None:
+            board.post("left", Departure(message, self._passed, error is not None))
         if self._thread:
             self._thread.join(5.0)
 
+    def _alone(self, point: int) -> list[Decision]:
+        departure = self._board.departure
+        # Up to that point this process may still meet the same error, which says more.
+        if departure and departure.failed and point > departure.point:
+            raise RuntimeError(departure.message)
+        return [decision for decision in self._take() if decision[0] == "stop"]
+
     def _serve(self) -> None:
+        board = self._board
         try:
-            while self._last_round is None or self._rounds < self._last_round:
-                if self._round_is_open():
+            while not board.closed:
+                if self._proposed:
+                    board.post("round", self._rounds + 1)
+                if board.news().get("round", 0) > self._rounds:
                     self._settle()
+                elif board.departure:
+                    raise RuntimeError(board.departure.message)
                 else:
                     # Keeps the coordinator near 200 requests a second at any size.
-                    self._woken.wait(max(0.05, self.count / 200))
-                    self._woken.clear()
+                    with contextlib.suppress(queue.Empty):
+                        self._woken.get(timeout=max(0.05, self.count / 200))
         except Exception as error:
             with self._state:
-                was_closing, self._closing = self._closing, True
+                self._broken = True
                 self._state.notify_all()
-            if not was_closing:
+            if not (board.closed or (board.departure and board.departure.failed)):
                 self._on_failure(describe(error))
-
-    def _round_is_open(self) -> bool:
-        key = f"{self._prefix}/open/{self._rounds + 1}"
-        with self._state:
-            opening = bool(self._proposed) and not self._closing
-            if opening:
-                self._opened = self._rounds + 1
-        if opening:
-            self._client.key_value_set(key, "1", allow_overwrite=True)
-            return True
-        try:
-            self._client.key_value_try_get(key)
-        except Exception as error:
-            if "NOT_FOUND" not in str(error):
-                raise
-            return False
-        return True
 
     def _settle(self) -> None:
         self._rounds += 1
-        self._client.wait_at_barrier(f"{self._prefix}/seen/{self._rounds}", _ROUND_MS)
+        self._board.exchange("seen", None)
         with self._state:
-            votes = self._exchange("round", self._rounds, [self._passed, self._take()], _ROUND_MS)
+            votes = self._board.exchange("votes", [self._passed, self._take()])
             due = max(passed for passed, _ in votes) + 1
             self._due.append((due, _merged([proposed for _, proposed in votes])))
             self._state.notify_all()
-
-    def _exchange(self, kind: str, number: int, value: Any, timeout_ms: int) -> list[Any]:
-        folder = f"{self._prefix}/{kind}/{number}"
-        self._client.key_value_set(f"{folder}/{self.index}", json.dumps(value))
-        self._client.wait_at_barrier(folder, timeout_ms)
-        entries = dict(self._client.key_value_dir_get(folder))
-        # All have passed this barrier, so all have read the exchange before it.
-        self._client.key_value_delete(f"{self._prefix}/{kind}/{number - 1}/{self.index}")
-        return [json.loads(entries[f"{folder}/{index}"]) for index in range(self.count)]
 
 
 class CollectiveCluster(Cluster):

@@ -10,9 +10,9 @@ from typing import Any, Self, TypeVar
 from flax_profiling import _checks
 from flax_profiling._engine import hooks, lifecycle
 from flax_profiling._engine.callback import Callback, RunInfo, Step
-from flax_profiling._engine.preemption import Preemption
 from flax_profiling._engine.session import Session
 from flax_profiling._engine.settings import checked_settings
+from flax_profiling._engine.stopping import Stopping
 from flax_profiling._errors import logger
 from flax_profiling._log.layout import Event
 from flax_profiling._storage.store import Location
@@ -61,8 +61,6 @@ class Run:
         self._waited = 0.0
         self._fetched = 0.0
         self._began = 0.0
-        self._signal_seen = False
-        self._overran = False
 
     @property
     def info(self) -> RunInfo:
@@ -84,7 +82,7 @@ class Run:
         can_restore = any(getattr(callback, "_restores", False) for callback in self._callbacks)
         with contextlib.ExitStack() as stack:
             session = lifecycle.open_session(self._settings, can_restore, stack)
-            self._preemption = Preemption()
+            self._stopping = Stopping(session)
             self._stack = stack.pop_all()
         self._opened = session
         session.step = session.recorder.last_step = self._settings.start_step or 0
@@ -117,10 +115,10 @@ class Run:
         failure = clean_up.error
         for callback in reversed(self._begun):
             clean_up.run(self._hooks.bind(callback, "on_run_end"), self, failure)
-        clean_up.run(session.cluster.close, clean_up.error is None)
-        clean_up.run(lifecycle.end_attempt, session, clean_up, self._preemption.signalled)
+        clean_up.run(session.cluster.close, clean_up.error)
+        clean_up.run(lifecycle.end_attempt, session, clean_up, self._stopping.preemption.signalled)
         clean_up.run(self._stack.close)
-        clean_up.run(self._preemption.close)
+        clean_up.run(self._stopping.close, clean_up.error is not None)
         session.state = None
         self._closed = True
         if clean_up.error is not None and clean_up.error is not error:
@@ -198,21 +196,24 @@ class Run:
         # These may refuse, and the attempt has then rolled nothing back.
         for check in session.on_start:
             check()
+        preempted = self._stopping.start(step)
         session.start_step = step
         session.emit("start", step=step)
         if session.max_steps is not None and step >= session.max_steps:
             if step:
                 logger.warning("The job is at step %d already. Raise max_steps to go on.", step)
             session.stop_reason = "max_steps"
-        elif self._preemption.noticed_before(step):
-            session.stop_reason = "preempted"
+        if preempted:
+            self._stopping.on_notice()
 
     def _batches(self, session: Session, batches: Any) -> Iterator[Any]:
         now = session.now
         iterator = None
         while True:
             if session.current is None:
-                self._poll(session, 2 * session.step + 1)
+                # A prefetcher may read this on a thread of its own, where no decision belongs.
+                if threading.get_ident() == session.thread:
+                    self._stopping.poll(2 * session.step + 1)
                 if session.stop_reason is not None:
                     return
             asked = now()
@@ -246,7 +247,7 @@ class Run:
         if session.current is not None:
             raise RuntimeError("run.step() is already open. Use one for each update, not nested.")
         if session.stop_reason is not None:
-            self._overrun(session)
+            self._stopping.overrun(self._waited > 0)
         step = Step(session.step + 1, session.state)
         for hook in self._hooks.step_begin:
             hook(self, step)
@@ -269,38 +270,7 @@ class Run:
         step.state = None
         if self._events:
             self._deliver_events()
-        if session.stop_reason is None and step.number == session.max_steps:
-            session.stop_reason = "max_steps"
-        if self._preemption.reached(step.number):
-            session.stop_reason = session.stop_reason or "preempted"
-        self._poll(session, 2 * step.number)
-
-    def _poll(self, session: Session, point: int) -> None:
-        if self._preemption.signalled and not self._signal_seen:
-            self._signal_seen = True
-            session.request_stop("preempted")
-        for topic, value in session.cluster.poll(point):
-            if topic == "stop":
-                session.stop_reason = session.stop_reason or value
-            for act in session.on_decision.get(topic, ()):
-                act(value)
-
-    def _overrun(self, session: Session) -> None:
-        """The loop begins a step although the run should stop."""
-        if session.stop_reason == "data_exhausted":
-            session.stop_reason = None
-        elif self._waited:
-            return  # The request came after this step's batch was fetched.
-        elif session.stop_reason == "preempted" or self._signal_seen:
-            session.stop_reason = "preempted"
-            raise lifecycle.Preempted(143)
-        elif not self._overran:
-            self._overran = True
-            logger.warning(
-                "The loop goes on although the run should stop (%s). Take batches from "
-                "run.batches, or break when run.stop_reason is set.",
-                session.stop_reason,
-            )
+        self._stopping.after_step(step.number)
 
     def _deliver_events(self) -> None:
         for _ in range(len(self._events)):

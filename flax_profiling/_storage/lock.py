@@ -14,7 +14,8 @@ from flax_profiling._errors import describe, logger
 
 _PATIENCE_SECONDS = 2.0
 _EXIT_PATIENCE_SECONDS = 120.0
-_PF_EXITING = 0x4
+# The kernel's PF_EXITING and PF_DUMPCORE.
+_DYING_FLAGS = 0x4 | 0x200
 
 # A POSIX lock is not inherited by forked loader workers, which can outlive a killed job.
 # It does not exclude its own process, so this set does.
@@ -97,4 +98,4 @@ def _is_exiting(pid: str) -> bool:
         fields = Path(f"/proc/{int(pid)}/stat").read_text().rpartition(")")[2].split()
     except (OSError, ValueError):
         return False
-    return bool(int(fields[6]) & _PF_EXITING)
+    return bool(int(fields[6]) & _DYING_FLAGS)

@@ -1,0 +1,80 @@
+"""Decides where a run's loop ends, at the same step on every process."""
+
+from flax_profiling._engine import lifecycle
+from flax_profiling._engine.preemption import Preemption
+from flax_profiling._engine.session import Session
+from flax_profiling._errors import logger
+
+
+class Stopping:
+    """For the training thread. Step N's end is point 2N, and the next batch is point 2N + 1."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.preemption = Preemption()
+        self._proposed = False
+        # Agreed by all processes, which a signal is not.
+        self._preempted = False
+        self._warned = False
+
+    def start(self, step: int) -> bool:
+        """Whether the run was preempted while it was starting. A collective."""
+        self.preemption.listen()
+        views = self._session.cluster.gather([step, self.preemption.noticed_before(step)])
+        if len(steps := sorted({at for at, _ in views})) > 1:
+            raise ValueError(
+                f"The processes start from different steps, {steps[0]} to {steps[-1]}. "
+                "Pass the same start_step to all."
+            )
+        return any(noticed for _, noticed in views)
+
+    def after_step(self, step: int) -> None:
+        session = self._session
+        if session.stop_reason is None and step == session.max_steps:
+            session.stop_reason = "max_steps"
+        if self.preemption.synced and self.preemption.reached(step):
+            self.on_notice()
+        self.poll(2 * step)
+
+    def on_notice(self) -> None:
+        """JAX's sync has fired. If the run was ending anyway, the next run stops for it."""
+        self._preempted = True
+        if self._session.stop_reason is None:
+            self._session.stop_reason = "preempted"
+            self.preemption.spend()
+
+    def poll(self, point: int) -> None:
+        session = self._session
+        if self.preemption.signalled and not self._proposed:
+            self._proposed = True
+            session.cluster.propose("stop", "preempted", urgent=True)
+        for topic, value in session.cluster.poll(point):
+            if topic == "stop":
+                session.stop_reason = session.stop_reason or value
+                self._preempted = self._preempted or value == "preempted"
+            for act in session.on_decision.get(topic, ()):
+                act(value)
+
+    def overrun(self, has_batch: bool) -> None:
+        """The loop begins a step although the run should stop."""
+        session = self._session
+        if session.stop_reason == "data_exhausted":
+            session.stop_reason = None
+        elif has_batch:
+            return  # The request came after this step's batch was fetched.
+        elif self._preempted or session.stop_reason == "preempted":
+            session.stop_reason = "preempted"
+            raise lifecycle.Preempted(143)
+        elif not self._warned:
+            self._warned = True
+            logger.warning(
+                "The loop goes on although the run should stop (%s). Take batches from "
+                "run.batches, or break when run.stop_reason is set.",
+                session.stop_reason,
+            )
+
+    def close(self, failed: bool) -> None:
+        self.preemption.close()
+        heard = self.preemption.signalled or self._preempted
+        if heard and not failed and self._session.stop_reason != "preempted":
+            logger.warning("SIGTERM came while the run was ending. This process should exit soon.")
