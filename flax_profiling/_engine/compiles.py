@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from flax_profiling._engine.arguments import Arguments
+
 _STAGES = {
     "/jax/core/compile/jaxpr_trace_duration": "trace",
     "/jax/core/compile/jaxpr_to_mlir_module_duration": "lower",
@@ -32,6 +34,8 @@ class CompileListener:
         # Tracing a function traces the jitted functions inside it.
         self._depth = 0
         self._last = ("", 0.0)
+        self._arguments = Arguments()
+        self._details: dict[str, Any] = {}
         jax.monitoring.register_scalar_listener(self._on_begin)
         jax.monitoring.register_event_time_span_listener(self._on_end)
 
@@ -62,8 +66,11 @@ class CompileListener:
             previous, ended = self._last
             joined = _FOLLOWS.get(stage) == previous and self._now() - ended < _MAX_GAP_SECONDS
             self._begin("compile", ended if joined else None)
+            self._details = {}
+            if stage == "compile":
+                self._details = self._arguments.describe(function)
 
     def _ended(self, stage: str, function: str) -> None:
         if self._depth == 1:
-            self._last = (stage, self._end(function=function, stage=stage))
+            self._last = (stage, self._end(function=function, stage=stage, **self._details))
         self._depth = max(0, self._depth - 1)

@@ -64,6 +64,14 @@ class Findings:
             self._store(dict(finding))
         logger.warning("%s %s", message, advice)
 
+    def add_cost(self, kind: str, key: str, step: int, seconds: float) -> None:
+        """A problem that was reported has lasted until `step`. That is not a repeat."""
+        with self._lock:
+            if finding := self._kinds.get(kind, {}).get(key):
+                finding["last_step"] = step
+                finding["cost_seconds"] += seconds
+                self._changed[kind, key] = finding
+
     def internal_error(self, where: str, error: Exception) -> None:
         self.report(
             "internal_error",

@@ -1,0 +1,75 @@
+"""Finds stretches of steps in which the device waits for data for a real share of the time."""
+
+from collections.abc import Callable
+
+from flax_profiling._analysis.health.samples import Sample
+from flax_profiling._analysis.health.signs import UPDATE_SECONDS, Sign
+
+_SHARE = 0.15
+_FLOOR_SECONDS = 0.002
+_BLOCK_STEPS = 12
+_BLOCK_SECONDS = 1.0
+_MAX_BLOCK_STEPS = 1000
+# So many stalls in a block are slow steps, not a slow pipeline.
+_STALLS = 2
+
+
+class InputBound:
+    def __init__(self, report: Callable[[Sign], None]) -> None:
+        self._report = report
+        self._block: list[Sample] = []
+        self._seconds = 0.0
+        self._open: Sign | None = None
+        self._cost = 0.0
+        self._updated = 0.0
+        self._step = 0
+
+    @property
+    def active(self) -> bool:
+        return self._open is not None
+
+    def add(self, sample: Sample) -> None:
+        self._block.append(sample)
+        self._seconds += sample.total
+        count = len(self._block)
+        if (count >= _BLOCK_STEPS and self._seconds >= _BLOCK_SECONDS) or count >= _MAX_BLOCK_STEPS:
+            self._judge()
+
+    def finish(self) -> None:
+        long_enough = len(self._block) >= _BLOCK_STEPS / 2 and self._seconds >= _BLOCK_SECONDS / 4
+        if self._block and (long_enough or self.active):
+            self._judge()
+        self._update_cost()
+
+    def _judge(self) -> None:
+        block, seconds = self._block, self._seconds
+        self._block, self._seconds = [], 0.0
+        waits = sorted(sample.data for sample in block)
+        waited, steady = sum(waits), sum(waits[:-_STALLS])
+        # Once begun, it lasts until the share has halved.
+        share = _SHARE / 2 if self.active else _SHARE
+        limit = max(share * (seconds - waited + steady), _FLOOR_SECONDS * (len(block) - _STALLS))
+        if self.active:
+            self._cost += waited
+            self._step = block[-1].step
+            if steady <= limit or block[-1].time - self._updated > UPDATE_SECONDS:
+                self._updated = block[-1].time
+                self._update_cost()
+            if steady <= limit:
+                self._open = None
+        elif steady > limit:
+            first = next(i for i, sample in enumerate(block) if sample.data >= steady / len(block))
+            self._begin(block[first:])
+
+    def _begin(self, samples: list[Sample]) -> None:
+        waited = sum(sample.data for sample in samples)
+        seconds = sum(sample.total for sample in samples) / len(samples)
+        first, last, usual = samples[0].step, samples[-1].step, seconds - waited / len(samples)
+        self._open = Sign("input_bound", "data", first, last, waited, seconds, usual)
+        self._updated = samples[-1].time
+        self._report(self._open)
+
+    def _update_cost(self) -> None:
+        if self._open is not None and self._cost > 0:
+            self._report(self._open._replace(last_step=self._step, cost=self._cost, ongoing=True))
+        self._cost = 0.0

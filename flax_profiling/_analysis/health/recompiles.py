@@ -1,0 +1,83 @@
+"""Tells the compiles that a run cannot do without from those that it should not need."""
+
+from typing import NamedTuple
+
+from flax_profiling._log.layout import Event
+
+EAGER = "operations outside jit"
+_OWN_SPANS = ("checkpoint_save", "checkpoint_restore", "profiler")
+_MAX_FUNCTIONS = 10_000
+
+
+class Recompile(NamedTuple):
+    function: str
+    step: int
+    seconds: float
+    # Whether it was compiled before in this run, and what is known to differ.
+    again: bool
+    changed: str
+    eager: bool
+    in_step: bool
+
+
+class Recompiles:
+    def __init__(self) -> None:
+        self._first_step: int | None = None
+        self._seconds = 0.0
+        # For each span and function: the last step that compiled it, and how many did.
+        self._seen: dict[tuple[str, str], tuple[int, int]] = {}
+
+    def add(self, event: Event) -> Recompile | None:
+        if event["type"] == "start":
+            self._first_step = event["step"] + 1
+        if event["type"] != "span_end" or "stage" not in event:
+            return None
+        stage, function, step = event["stage"], event["function"], event["step"]
+        earlier_stages = 0.0 if stage == "trace" else self._seconds
+        seconds = earlier_stages + event["time"] - event["start"]
+        self._seconds = 0.0 if stage == "compile" else seconds
+        span, eager = event.get("inside", ""), bool(event.get("eager"))
+        if stage != "compile" or span in _OWN_SPANS or function == "flax_profiling_marker":
+            return None
+
+        who = (span, str(event.get("defined_at", function)))
+        last_step, steps = self._seen.get(who, (-1, 0))
+        if steps or len(self._seen) < _MAX_FUNCTIONS:
+            self._seen[who] = (step, steps + (step != last_step))
+        if self._first_step is None or step <= self._first_step:
+            return None
+        earlier_steps = steps - (step == last_step)
+        in_step = bool(event.get("in_step")) and not span
+        if in_step:
+            # The second step is the first that can combine a result with an earlier one.
+            expected = step == self._first_step + 1 and (eager or not earlier_steps)
+        else:
+            # Unrelated code shares JAX's own operations, so their second compile says little.
+            expected = earlier_steps < (2 if eager else 1)
+        if expected:
+            return None
+        changed = event.get("changed", "")
+        return Recompile(function, step, seconds, bool(steps or changed), changed, eager, in_step)
+
+
+def message(found: Recompile) -> str:
+    name = f"The operation {found.function}, outside jit," if found.eager else found.function
+    again = "again" if found.again else "for the first time in this run"
+    cause = f": {found.changed}" if found.changed else ""
+    return f"{name} was compiled {again} at step {found.step}, in {found.seconds:.2f} s{cause}."
+
+
+def advice(found: Recompile) -> str:
+    if "committed" in found.changed or "sharding" in found.changed:
+        return "Give every input its sharding with jax.device_put before the first call."
+    if "shape" in found.changed:
+        return "Pad inputs to one shape, or drop the short last batch."
+    if "dtype" in found.changed:
+        return "Create that input as an array of the dtype that it has later."
+    if "new function" in found.changed:
+        return "Call jax.jit once, outside the loop."
+    if found.eager:
+        return "Move the operation into the jitted step, or do it with NumPy."
+    if not found.again:
+        return "Keep its inputs the same in every step; if it is not training, put it in run.span."
+    return "Keep the shapes, structure and static values of its arguments the same in every call."

@@ -1,0 +1,62 @@
+"""Runs one process's timing detectors over its events."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from flax_profiling._analysis.health.input_bound import InputBound
+from flax_profiling._analysis.health.pace import Pace
+from flax_profiling._analysis.health.samples import Sample, Sampler
+from flax_profiling._analysis.health.signs import Sign
+from flax_profiling._analysis.health.stragglers import WINDOW_STEPS
+from flax_profiling._log.layout import Event
+
+
+class Timing:
+    def __init__(
+        self, report: Callable[[Sign], None], where: Callable[[Sample], str] = lambda _: ""
+    ) -> None:
+        """`where` tells what the training thread was doing during a step."""
+        self._report = report
+        self.sampler = Sampler()
+        self.latest: deque[Sample] = deque(maxlen=WINDOW_STEPS)
+        self._pace = Pace(self._on_pace, where)
+        self._input = InputBound(report)
+        self._new_program_at: int | None = None
+
+    @property
+    def usual_seconds(self) -> float:
+        """0 until it is known."""
+        return self._pace.baseline.usual
+
+    @property
+    def decided(self) -> int:
+        undecided = self._pace.undecided_from
+        return self.sampler.step if undecided is None else undecided - 1
+
+    def add(self, events: Iterable[Event]) -> None:
+        for event in events:
+            sample = self.sampler.add(event)
+            if sample is None:
+                if _compiles_the_step(event):
+                    self._new_program_at = event["step"]
+                continue
+            if self._new_program_at is not None and sample.step > self._new_program_at:
+                self._new_program_at = None
+                self._pace.restart()
+            self.latest.append(sample)
+            self._input.add(sample)
+            self._pace.add(sample)
+
+    def finish(self) -> None:
+        self._input.finish()
+        self._pace.finish()
+
+    def _on_pace(self, sign: Sign) -> None:
+        """A wait for data that lasts is `input_bound`, and nothing else besides."""
+        if sign.phase != "data" or (sign.kind == "slow_step" and not self._input.active):
+            self._report(sign)
+
+
+def _compiles_the_step(event: Event) -> bool:
+    compiled = event.get("stage") == "compile" and bool(event.get("in_step"))
+    return compiled and "inside" not in event and not event.get("eager")

@@ -1,0 +1,60 @@
+"""Puts a sign into words: what happened, and one thing to try."""
+
+from flax_profiling._analysis.health.signs import GARBAGE_COLLECTOR, Sign
+
+_DOING = {
+    "data": "waiting for data",
+    "between_steps": "on the host between steps",
+    "dispatch": "in the step function on the host",
+    "device": "on the device",
+}
+_ADVICE = {
+    "data": "Prefetch batches in the background, add loader workers, or read from faster storage.",
+    "between_steps": "Move that work to a background thread, or name it with run.span(...).",
+    "dispatch": (
+        "Look for Python work, transfers or reads of results in the step function, or capture "
+        "the steps with ProfileCallback(on_anomaly=True)."
+    ),
+    "device": (
+        "Capture the steps with ProfileCallback(on_anomaly=True), and look for a slow "
+        "collective, a throttled chip or another user of the device."
+    ),
+}
+_GARBAGE_ADVICE = "Call gc.freeze() after the first step, so that collections scan less."
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+
+
+def message(sign: Sign, several_processes: bool) -> str:
+    seconds, usual, doing = duration(sign.seconds), duration(sign.usual), _DOING[sign.phase]
+    if sign.kind == "straggler":
+        return (
+            f"Process {sign.process} holds the others back from step {sign.step} on: it spends "
+            f"{seconds} a step {doing}, where they spend {usual}."
+        )
+    on_process = f" on process {sign.process}" if several_processes else ""
+    if sign.kind == "input_bound":
+        return (
+            f"From step {sign.step} on, the device{on_process} waits for data "
+            f"{1 - sign.usual / sign.seconds:.0%} of the time, "
+            f"{duration(sign.seconds - sign.usual)} a step."
+        )
+    if sign.kind == "slow_step":
+        what = f"Step {sign.step} took {seconds}{on_process}, against the usual {usual}."
+    else:
+        what = f"From step {sign.step} on, steps take {seconds}{on_process}, up from {usual}."
+    where = f", with the training thread in {sign.where}" if sign.where else ""
+    return f"{what} The time was lost {doing}{where}."
+
+
+def advice(sign: Sign) -> str:
+    if sign.where == GARBAGE_COLLECTOR:
+        return _GARBAGE_ADVICE
+    if sign.kind == "straggler":
+        cause = "data shard, disk and network" if sign.phase == "data" else "load and extra duties"
+        return f"Compare that host's {cause} with the others', or replace the host."
+    return _ADVICE[sign.phase]

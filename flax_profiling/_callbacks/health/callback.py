@@ -1,0 +1,53 @@
+"""`HealthCallback`: its options, and its hooks."""
+
+from collections.abc import Iterable
+
+from flax_profiling import _checks
+from flax_profiling._callbacks.health.crash import CrashRecord
+from flax_profiling._callbacks.health.nonfinite import Nonfinite
+from flax_profiling._callbacks.health.slowness import Slowness
+from flax_profiling._callbacks.health.watchdog import Watchdog
+from flax_profiling._engine.callback import Builtin, Step
+from flax_profiling._engine.run import Run
+
+
+class HealthCallback(Builtin):
+    """Reports recompiles, slow steps, slow input, stragglers, hangs, NaNs and crashes.
+
+    Args:
+        hang_timeout_seconds: How long a step or a batch may take before that is a hang. By
+            default it is learnt from the run. The first step, compiles and spans get longer.
+        stop_on_nonfinite: Metrics that stop the job when they are NaN or infinite. "loss" also
+            means "learning/loss". Other metrics are only reported.
+    """
+
+    def __init__(
+        self,
+        *,
+        hang_timeout_seconds: float | None = None,
+        stop_on_nonfinite: Iterable[str] = ("loss",),
+    ) -> None:
+        self.hang_timeout_seconds = _checks.optional_positive(
+            "hang_timeout_seconds", hang_timeout_seconds
+        )
+        self.stop_on_nonfinite = tuple(
+            _checks.text("Each of stop_on_nonfinite", name)
+            for name in _checks.several("stop_on_nonfinite", stop_on_nonfinite)
+        )
+
+    def on_run_begin(self, run: Run) -> None:
+        session = run._session
+        self._nonfinite = Nonfinite(session, self.stop_on_nonfinite)
+        self._crash = CrashRecord(session)
+        self._slowness = Slowness(session)
+        self._watchdog = Watchdog(session, self.hang_timeout_seconds, self._slowness.activity)
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        self._nonfinite.glance(step.metrics)
+
+    def on_run_end(self, run: Run, error: BaseException | None) -> None:
+        self._watchdog.ending = True
+        if isinstance(error, Exception):
+            self._crash.report(error)
+        self._nonfinite.finish()
+        self._slowness.finish()

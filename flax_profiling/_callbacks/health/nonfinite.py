@@ -1,0 +1,147 @@
+"""Finds the first step with a NaN or infinite metric, and stops the job."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from flax_profiling._engine.completion import all_ready
+from flax_profiling._engine.session import Session
+from flax_profiling._errors import logger
+from flax_profiling._log.layout import Event
+from flax_profiling._log.writer import Row
+
+# A name that no metric has had for so many steps is probably a mistake.
+_PATIENCE_STEPS = 20
+_MAX_LISTED = 8
+_MAX_WAITING = 1024
+
+
+class Nonfinite:
+    """The recorder's events decide. `glance` only makes them come sooner."""
+
+    def __init__(self, session: Session, names: Sequence[str]) -> None:
+        self._session = session
+        self._names = names
+        self._unmatched = set(names)
+        self._keys: tuple[str, ...] = ()
+        self._steps = 0
+        self._glancing = bool(names)
+        self._structure: Any = None
+        self._watched_at: list[int] = []
+        self._waiting: deque[Any] = deque(maxlen=_MAX_WAITING)
+        self._prefetch = jax.default_backend() != "cpu"
+        session.recorder.observers.append(self._observe)
+
+    def glance(self, metrics: Any) -> None:
+        """Reads the watched values that are ready, since a tick can span thousands of steps."""
+        if not self._glancing:
+            return
+        try:
+            self._hold(metrics)
+            if self._all_ready_are_finite():
+                return
+        except Exception:
+            # The engine reports metrics that cannot be read, and the events still decide.
+            self._glancing = False
+            return
+        self._glancing = False
+        self._session.settle()
+
+    def finish(self) -> None:
+        if self._steps and self._unmatched:
+            names, self._unmatched = sorted(self._unmatched), set()
+            logger.warning(
+                "stop_on_nonfinite names %s, but no metric is called that, so its NaN would not "
+                "stop the job. The step's metrics are: %s.",
+                ", ".join(map(repr, names)),
+                _listed([key for key in self._keys if not key.startswith("perf/")]) or "none",
+            )
+
+    def _hold(self, metrics: Any) -> None:
+        leaves, structure = jax.tree.flatten(metrics)
+        if self._structure is None or structure != self._structure:
+            self._structure = structure
+            paths = [path for path, _ in jax.tree.leaves_with_path(metrics)]
+            keys = [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+            self._watched_at = [i for i, key in enumerate(keys) if self._stops(key or "loss")]
+        for index in self._watched_at:
+            self._waiting.append(value := leaves[index])
+            if self._prefetch and isinstance(value, jax.Array):
+                value.copy_to_host_async()
+
+    def _all_ready_are_finite(self) -> bool:
+        waiting = self._waiting
+        while waiting:
+            is_array = isinstance(waiting[0], jax.Array)
+            if is_array and not all_ready([waiting[0]]):
+                break
+            value = waiting.popleft()
+            if not ((is_array and value.is_deleted()) or math.isfinite(np.asarray(value).item())):
+                return False
+        return True
+
+    def _stops(self, key: str) -> bool:
+        return any(_matches(name, key) for name in self._names)
+
+    def _observe(self, events: list[Event], _: list[Row]) -> None:
+        for event in events:
+            metrics = event.get("metrics")
+            if metrics is None or self._session.first_bad_step is not None:
+                continue
+            if self._unmatched:
+                self._look_for_names(event)
+            if not math.isfinite(sum(metrics.values())):
+                self._report(event["step"], metrics)
+
+    def _look_for_names(self, event: Event) -> None:
+        keys = tuple(event["metrics"])
+        self._unmatched = {n for n in self._unmatched if not any(_matches(n, k) for k in keys)}
+        if event["type"] == "step":
+            self._keys = keys
+            self._steps += 1
+            # An eval's metrics may be a long way off.
+            if self._steps >= _PATIENCE_STEPS and not all(map(_is_eval, self._unmatched)):
+                self._unmatched = {name for name in self._unmatched if not _is_eval(name)}
+                self.finish()
+
+    def _report(self, step: int, metrics: dict[str, float]) -> None:
+        session = self._session
+        bad = [key for key, value in metrics.items() if not math.isfinite(value)]
+        if not bad:  # Only their sum overflowed.
+            return
+        bad.sort(key=lambda key: not self._stops(key))
+        stops = self._stops(bad[0])
+        message = f"{bad[0]} is {metrics[bad[0]]} at step {step}"
+        if bad[1:]:
+            message += f" (also not finite: {_listed(bad[1:])})"
+        if stops:
+            session.first_bad_step = step
+            message += ", so the job stops and saves no checkpoint from that step on."
+            advice = "Check that step's batch, lower the learning rate, or clip the gradients."
+        else:
+            message += ", and training goes on."
+            advice = "To stop on it, add it to HealthCallback(stop_on_nonfinite=...)."
+        key = "stop" if stops else "go on"
+        session.findings.report(
+            "nonfinite", message, advice, key=key, step=step, metrics=bad[:_MAX_LISTED]
+        )
+        if stops:
+            session.request_stop("nonfinite")
+
+
+def _matches(name: str, key: str) -> bool:
+    # An eval's NaN, as from an empty set, says little about the weights.
+    return key == name or (key.endswith(f"/{name}") and not _is_eval(key))
+
+
+def _is_eval(key: str) -> bool:
+    return key.startswith("eval/")
+
+
+def _listed(keys: Sequence[str]) -> str:
+    more = f" and {len(keys) - _MAX_LISTED} more" if len(keys) > _MAX_LISTED else ""
+    return ", ".join(keys[:_MAX_LISTED]) + more

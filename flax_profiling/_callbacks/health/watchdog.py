@@ -1,0 +1,123 @@
+"""A thread that looks at the training thread when a step is overdue, and reports hangs."""
+
+import threading
+from typing import Any
+
+from flax_profiling._analysis.health.hangs import Timeouts
+from flax_profiling._callbacks.health.stacks import Activity, all_stacks, place
+from flax_profiling._engine.session import Closing, Session
+from flax_profiling._log.layout import Event
+from flax_profiling._log.writer import Row
+from flax_profiling._worker import spawn
+
+_MIN_OVERDUE_SECONDS = 0.04
+_MIN_WAIT_SECONDS = 0.02
+_MAX_WAIT_SECONDS = 0.5
+_PHASES = {
+    "data": ("waiting for the data of step {}", "Check the input pipeline's workers and storage."),
+    "step": (
+        "in step {}",
+        "If every process hangs in a step, look for the one whose finding or stack differs.",
+    ),
+    "between_steps": ("before step {}", "If this work is meant to be long, put it in run.span."),
+}
+
+
+class Watchdog:
+    def __init__(self, session: Session, timeout: float | None, activity: Activity) -> None:
+        self.ending = False
+        self._session = session
+        self._activity = activity
+        self._timeouts = Timeouts(timeout)
+        self._checkpoint: int | None = None
+        self._progress: Any = None
+        self._since = session.now()
+        # The key and the step of the hang in progress, and until when its cost is counted.
+        self._hang: tuple[str, int, float] | None = None
+        self._stopped = threading.Event()
+        session.recorder.observers.append(self._observe)
+        session.on_close.append((Closing.CAPTURES, self._close))
+        self._thread = spawn("watchdog", self._watch)
+
+    def _observe(self, events: list[Event], _: list[Row]) -> None:
+        for event in events:
+            self._timeouts.add(event)
+            if event["type"] in ("checkpoint", "restored"):
+                self._checkpoint = event["step"]
+
+    def _close(self) -> None:
+        self._stopped.set()
+        self._thread.join(self._session.shutdown_seconds)
+
+    def _watch(self) -> None:
+        try:
+            while not self._stopped.wait(self._look()):
+                self._check()
+            self._end_hang()
+        except Exception as error:
+            self._session.findings.internal_error("The hang watchdog", error)
+
+    def _look(self) -> float:
+        """Returns how long to sleep: while steps come on time, until the next could be overdue."""
+        session, usual = self._session, self._activity.usual
+        late = session.now() - session.last_done - max(1.5 * usual, _MIN_OVERDUE_SECONDS)
+        if late >= 0 and not session.spans:
+            self._activity.look()
+        return min(max(-late, late / 4, _MIN_WAIT_SECONDS), _MAX_WAIT_SECONDS)
+
+    def _check(self) -> None:
+        session = self._session
+        spans = session.spans[-1:]
+        progress = (session.last_done, session.step, session.start_step, spans)
+        if progress != self._progress:
+            self._progress, self._since = progress, session.now()
+            self._end_hang()
+        elif self._hang is None:
+            phase, step = self._phase(spans[0][0] if spans else None)
+            seconds = session.now() - self._since
+            if seconds > self._timeouts.seconds(phase):
+                self._report(phase, step, seconds)
+
+    def _phase(self, span: str | None) -> tuple[str, int]:
+        session = self._session
+        if span is not None:
+            return span, session.step + (session.current is not None)
+        if session.completions.pending:
+            # The host may have run ahead, but the device is stuck at the oldest step.
+            return "step", min(session.recorder.last_step + 1, session.step)
+        if session.current is not None:
+            return "step", session.step + 1
+        if session.fetching:
+            return "data", session.step + 1
+        if self.ending or session.stop_reason is not None:
+            return "shutdown", session.step
+        return "startup" if session.start_step is None else "between_steps", session.step + 1
+
+    def _report(self, phase: str, step: int, seconds: float) -> None:
+        session, checkpoint = self._session, self._checkpoint
+        when, advice = _PHASES.get(phase, (None, "The finding has every thread's stack."))
+        when = when.format(step) if when else f"in {phase} at step {step}"
+        where = place(session.thread)
+        saved = "There is no checkpoint yet"
+        if checkpoint is not None:
+            saved = f"The last good checkpoint is of step {checkpoint}"
+        key = f"{phase} {step}"
+        self._hang = (key, step, session.now())
+        session.findings.report(
+            "hang",
+            f"No progress for {seconds:.1f} s {when}; the training thread is in {where}. {saved}.",
+            advice,
+            key=key,
+            step=step,
+            cost_seconds=seconds,
+            phase=phase,
+            where=where,
+            last_checkpoint=checkpoint,
+            stacks=all_stacks(session.thread),
+        )
+        session.log.hurry()
+
+    def _end_hang(self) -> None:
+        if self._hang is not None:
+            (key, step, counted), self._hang = self._hang, None
+            self._session.findings.add_cost("hang", key, step, self._session.now() - counted)

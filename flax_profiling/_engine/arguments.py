@@ -1,0 +1,120 @@
+"""Says how a jitted call that compiles differs from the earlier ones of its function."""
+
+import functools
+import inspect
+import os
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import jax
+
+from flax_profiling._engine import private_jax
+from flax_profiling._redact import redact_text
+
+_MAX_FUNCTIONS = 256
+_CALLS_KEPT = 4
+_MAX_LISTED = 3
+
+
+class _Leaf(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    # None unless the array is committed.
+    sharding: Any
+
+
+class _Call(NamedTuple):
+    """Holds no array and no function, so it keeps nothing large alive."""
+
+    leaves: dict[str, _Leaf]
+    static: dict[str, tuple[int, str]]
+    structure: int
+
+
+class Arguments:
+    def __init__(self) -> None:
+        self._calls: OrderedDict[str, list[_Call]] = OrderedDict()
+
+    def describe(self, name: str) -> dict[str, Any]:
+        """Details for the compile that this thread has just begun, as far as they can be known."""
+        found = private_jax.jit_call()
+        if found is None:
+            return {}
+        function = inspect.unwrap(found.function)
+        while isinstance(function, functools.partial):
+            function = inspect.unwrap(function.func)
+        details: dict[str, Any] = {}
+        code = getattr(function, "__code__", None)
+        if str(getattr(function, "__module__", "")).startswith("jax."):
+            details["eager"] = True
+        elif code is not None:
+            place = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+            details["defined_at"] = f"{name} ({place})"
+
+        call = _Call(
+            {key: _leaf(value) for key, value in found.leaves.items()},
+            {key: (hash(value), _short(value)) for key, value in found.static.items()},
+            hash(found.structure),
+        )
+        who = details.get("defined_at", name)
+        earlier = self._calls.pop(who, [])
+        self._calls[who] = [call, *earlier[: _CALLS_KEPT - 1]]
+        if len(self._calls) > _MAX_FUNCTIONS:
+            self._calls.popitem(last=False)
+        if earlier:
+            changes = min((_changes(other, call) for other in earlier), key=len)
+            if changes or "eager" not in details:
+                details["changed"] = redact_text(_sentence(changes))
+        return details
+
+
+def _leaf(value: Any) -> _Leaf:
+    kind = jax.typeof(value)
+    dtype = f"{'weak ' if getattr(kind, 'weak_type', False) else ''}{getattr(kind, 'dtype', '')}"
+    committed = getattr(value, "committed", False)
+    return _Leaf(getattr(kind, "shape", ()), dtype, value.sharding if committed else None)
+
+
+def _short(value: Any) -> str:
+    # Any other object's text could be huge, or hold a whole config.
+    return repr(value) if isinstance(value, int | float | None) else ""
+
+
+def _changes(old: _Call, new: _Call) -> list[str]:
+    changes = [f"{name} is new" for name in new.leaves if name not in old.leaves]
+    changes += [f"{name} is gone" for name in old.leaves if name not in new.leaves]
+    for name, leaf in new.leaves.items():
+        if (before := old.leaves.get(name, leaf)) != leaf:
+            changes.append(f"{name} {_leaf_change(before, leaf)}")
+    for name in sorted(old.static.keys() | new.static.keys()):
+        was, now = old.static.get(name, (0, "")), new.static.get(name, (0, ""))
+        if was != now:
+            values = f" from {was[1]} to {now[1]}" if was[1] and now[1] else ""
+            changes.append(f"the static argument {name} changed{values}")
+    if not changes and old.structure != new.structure:
+        changes.append("the structure or a static field of an argument changed")
+    return changes
+
+
+def _leaf_change(old: _Leaf, new: _Leaf) -> str:
+    if old.shape != new.shape:
+        return f"changed shape from {list(old.shape)} to {list(new.shape)}"
+    if old.dtype != new.dtype:
+        return f"changed dtype from {old.dtype} to {new.dtype}"
+    return f"changed sharding from {_sharding(old.sharding)} to {_sharding(new.sharding)}"
+
+
+def _sharding(sharding: Any) -> str:
+    if sharding is None:
+        return "uncommitted"
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        return f"{sharding.spec} on mesh {dict(sharding.mesh.shape)}"
+    devices = sharding.device_set
+    return str(next(iter(devices))) if len(devices) == 1 else f"{len(devices)} devices"
+
+
+def _sentence(changes: list[str]) -> str:
+    if not changes:
+        return "no argument changed, so it is a new function object, or JAX's settings changed"
+    more = f"; and {len(changes) - _MAX_LISTED} more" if len(changes) > _MAX_LISTED else ""
+    return "; ".join(changes[:_MAX_LISTED]) + more
