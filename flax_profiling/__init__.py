@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flax_profiling._callbacks.evaluate import EvalCallback as EvalCallback
     from flax_profiling._callbacks.goodput import GoodputCallback as GoodputCallback
+    from flax_profiling._callbacks.health.callback import HealthCallback as HealthCallback
     from flax_profiling._callbacks.metrics import MetricsCallback as MetricsCallback
     from flax_profiling._callbacks.profile.callback import ProfileCallback as ProfileCallback
     from flax_profiling._callbacks.profile.delivery import Capture as Capture
@@ -35,6 +36,7 @@ _MODULES = {
     "EvalCallback": "_callbacks.evaluate",
     "FitResult": "_trainer",
     "GoodputCallback": "_callbacks.goodput",
+    "HealthCallback": "_callbacks.health.callback",
     "Job": "_job",
     "JsonlSink": "_sinks.jsonl",
     "MLflowSink": "_sinks.mlflow",

@@ -156,7 +156,7 @@ def test_a_span_in_every_step_hides_nothing():
     assert process.found() == [("slow_step", "device", 20)]
 
 
-@pytest.mark.parametrize("healthy", [0, 40])
+@pytest.mark.parametrize("healthy", [0, 36, 40])
 def test_a_slow_loader_is_input_bound_and_nothing_else(healthy):
     process = Process().steps(healthy).steps(300, data=0.3).steps(100)
     assert process.found() == [("input_bound", "data", max(healthy + 1, 3))]

@@ -18,6 +18,7 @@ class InputBound:
     def __init__(self, report: Callable[[Sign], None]) -> None:
         self._report = report
         self._block: list[Sample] = []
+        self._before: list[Sample] = []
         self._seconds = 0.0
         self._open: Sign | None = None
         self._cost = 0.0
@@ -44,6 +45,7 @@ class InputBound:
     def _judge(self) -> None:
         block, seconds = self._block, self._seconds
         self._block, self._seconds = [], 0.0
+        before, self._before = self._before, [] if self.active else block
         waits = sorted(sample.data for sample in block)
         waited, steady = sum(waits), sum(waits[:-_STALLS])
         # Once begun, it lasts until the share has halved.
@@ -58,8 +60,12 @@ class InputBound:
             if steady <= limit:
                 self._open = None
         elif steady > limit:
-            first = next(i for i, sample in enumerate(block) if sample.data >= steady / len(block))
-            self._begin(block[first:])
+            # It may have begun too late in the block before to count there.
+            samples, real = before + block, steady / len(block) / 2
+            first = next(i for i in range(len(before), len(samples)) if samples[i].data >= real)
+            while first and samples[first - 1].data >= real:
+                first -= 1
+            self._begin(samples[first:])
 
     def _begin(self, samples: list[Sample]) -> None:
         waited = sum(sample.data for sample in samples)
