@@ -1,10 +1,14 @@
 """What the timing detectors give: small records that can be sent to another process."""
 
+from collections import deque
 from typing import NamedTuple
 
 # How often the growing cost of a lasting problem is passed on.
 UPDATE_SECONDS = 10.0
 GARBAGE_COLLECTOR = "Python's garbage collector"
+# Slow steps repeat when so many fall within so many steps.
+_REPEATS = 3
+_REPEAT_STEPS = 200
 
 
 class Sign(NamedTuple):
@@ -22,3 +26,16 @@ class Sign(NamedTuple):
     # Only adds `cost` to an earlier sign of this kind and phase.
     ongoing: bool = False
     process: int = 0
+
+
+class Anomalies:
+    """Picks the signs that a capture could still catch: not a lone spike, which is over."""
+
+    def __init__(self) -> None:
+        self._spikes: deque[int] = deque(maxlen=_REPEATS)
+
+    def counts(self, sign: Sign) -> bool:
+        if sign.kind != "slow_step":
+            return not sign.ongoing
+        self._spikes.append(sign.step)
+        return len(self._spikes) == _REPEATS and sign.step - self._spikes[0] <= _REPEAT_STEPS

@@ -3,12 +3,9 @@
 from collections import defaultdict, deque
 
 from flax_profiling._analysis.health import wording
-from flax_profiling._analysis.health.signs import GARBAGE_COLLECTOR, Sign
+from flax_profiling._analysis.health.signs import GARBAGE_COLLECTOR, Anomalies, Sign
 from flax_profiling._engine.session import Session
 
-# Slow steps repeat when so many fall within so many steps.
-_REPEATS = 3
-_REPEAT_STEPS = 200
 # A repeat this much worse than the first of its kind is told anew, not folded.
 _WORSE = 3
 _BRIEF_COLLECTION_SECONDS = 1.0
@@ -20,7 +17,7 @@ class Reporter:
         # For each kind, phase and process: the open finding's key, and its loss a step.
         self._open: dict[tuple[str, str, int], tuple[str, float]] = {}
         self._steps: defaultdict[str, deque[int]] = defaultdict(lambda: deque(maxlen=20))
-        self._spikes: deque[int] = deque(maxlen=_REPEATS)
+        self._anomalies = Anomalies()
 
     def report(self, sign: Sign) -> None:
         session = self._session
@@ -31,7 +28,7 @@ class Reporter:
         if sign.ongoing:
             session.findings.add_cost(sign.kind, key, sign.last_step, sign.cost)
             return
-        anomaly = sign.kind != "slow_step" or self._repeats(sign.step)
+        anomaly = self._anomalies.counts(sign)
         brief_collection = sign.where == GARBAGE_COLLECTOR and sign.cost < _BRIEF_COLLECTION_SECONDS
         if brief_collection and not anomaly:
             return  # Every Python program has one now and then.
@@ -56,7 +53,3 @@ class Reporter:
         )
         if anomaly:
             session.emit("anomaly", kind=sign.kind, step=sign.step, process=sign.process)
-
-    def _repeats(self, step: int) -> bool:
-        self._spikes.append(step)
-        return len(self._spikes) == _REPEATS and step - self._spikes[0] <= _REPEAT_STEPS
