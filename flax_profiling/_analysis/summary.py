@@ -1,7 +1,6 @@
 """The summary of a job, from its lowest process's timing and every process's notes."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from flax_profiling._analysis import goodput, notes
@@ -9,7 +8,7 @@ from flax_profiling._analysis.goodput import Attempt
 from flax_profiling._analysis.interval import checkpoint_advice
 from flax_profiling._analysis.status import unended_status
 from flax_profiling._log.layout import Event
-from flax_profiling._log.reader import RunLog, read_records
+from flax_profiling._log.reader import RunLog, records_of_all_runs
 from flax_profiling._storage.store import Store
 
 
@@ -43,10 +42,7 @@ def summarize(log: RunLog, runs: list[str]) -> dict[str, Any]:
 
 
 def read_notes(store: Store) -> list[Event]:
-    paths = store.files("", "*/notes-*.jsonl")
-    with ThreadPoolExecutor(16) as pool:
-        files = pool.map(lambda path: list(read_records(store, path)), paths)
-        return list(itertools.chain.from_iterable(files))
+    return list(records_of_all_runs(store, "notes"))
 
 
 def _describe(attempt: Attempt) -> dict[str, Any]:
