@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import math
+import shutil
 import signal
 import sys
 from unittest import mock
@@ -176,6 +177,12 @@ def test_a_nan_costs_no_other_metric(cloud, tmp_path):
     assert [payload["message"] for payload in cloud.payloads("job", "x")] == ["NaN", "-Infinity"]
 
 
+def test_a_very_wide_step_is_split_over_requests(cloud, tmp_path):
+    run_with(tmp_path, {f"m{index}": 1.0 for index in range(4500)})
+    sizes = [len(r.body["entries"]) for r in cloud.requests if r.service == "logging"]
+    assert sum(sizes) > 4500 and max(sizes) < 4000
+
+
 def test_metrics_carry_the_time_of_their_step_not_of_their_batch(cloud, tmp_path):
     marks = []
 
@@ -208,7 +215,7 @@ def test_no_secret_is_in_any_byte(cloud, tmp_path, monkeypatch):
 
 def test_a_dotted_key_hides_no_nested_one(cloud, tmp_path):
     run_with(tmp_path, config={"a.b": 1, "a": {"b": 2}, "c": {"d": {"e": None}}})
-    assert cloud.config("job") == {"a.b": "1", "a": "{'b': 2}", "c.d.e": "None"}
+    assert cloud.config("job") == {"a.b": "1", "a.b'": "2", "c.d.e": "null"}
 
 
 @pytest.mark.parametrize(
@@ -269,7 +276,8 @@ def test_each_fit_of_one_sink_has_a_run_of_its_own_and_ends_it(cloud, tmp_path):
     assert cloud.run("first")["runPhase"] == "COMPLETED"
     fit(tmp_path, callback, name="second", max_steps=3)
     assert (steps_of(cloud, "first"), steps_of(cloud, "second")) == ([1, 2], [1, 2, 3])
-    fit(tmp_path / "elsewhere", callback, name="first", max_steps=1)
+    shutil.rmtree(tmp_path / "first")
+    fit(tmp_path, callback, name="first", max_steps=1)
     assert [run["runPhase"] for run in cloud.runs.values()] == ["COMPLETED"] * 3
 
 
@@ -343,8 +351,7 @@ def test_the_run_is_ended_although_the_last_metrics_hang(cloud, tmp_path):
     wait_until(lambda: cloud.run("job")["runPhase"] == "COMPLETED")
 
 
-def test_refused_metrics_are_one_finding_and_no_traceback(cloud, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(MLDiagnosticsSink, "_retry_seconds", 0.1)
+def test_refused_metrics_are_one_finding_and_no_traceback(cloud, tmp_path, caplog):
     refuse = At(1, lambda run: cloud.fail("logging", 403))
     result = fit(tmp_path, managed_metrics(every=100), refuse, max_steps=4)
     (finding,) = findings(result, "delivery_failed")

@@ -3,11 +3,12 @@
 import datetime
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from flax_profiling._log import layout
 from flax_profiling._log.writer import Row
+from flax_profiling._sinks.tracker import flat_config
 
 Entry = dict[str, Any]
 
@@ -27,6 +28,25 @@ _TAG_OF_TYPE = {name: tag for tag, (name, _) in _TYPES.items()}
 _CONFIG_BYTES = 200_000
 _BYTES_PER_KEY = 16
 _CONFIG = "mlrun_configs"
+# A request ends once it has this many, about 1 MB. Cloud Logging takes up to 10 MB.
+_ENTRIES_PER_REQUEST = 2000
+
+
+def batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    """The rows of each request. A very wide row is split."""
+    batch: list[Row] = []
+    size = 0
+    for row in rows:
+        items = list(row.scalars.items())
+        for start in range(0, len(items), _ENTRIES_PER_REQUEST):
+            part = dict(items[start : start + _ENTRIES_PER_REQUEST])
+            batch.append(row._replace(scalars=part))
+            size += len(part)
+            if size >= _ENTRIES_PER_REQUEST:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def metric_entries(row: Row, units: Mapping[str, str]) -> Iterator[Entry]:
@@ -49,7 +69,11 @@ def metric_entries(row: Row, units: Mapping[str, str]) -> Iterator[Entry]:
 
 def user_config(config: Mapping[str, Any]) -> tuple[dict[str, str], bool]:
     """The config as flat text that fits one entry, and whether that is all of it."""
-    whole = dict(_flatten(config, ""))
+    whole: dict[str, str] = {}
+    for key, value in flat_config(config):
+        while key in whole:  # "a.b" may also stand inside "a".
+            key += "'"
+        whole[key] = str(value)
     kept = _fit(whole)
     return kept, kept == whole
 
@@ -57,15 +81,6 @@ def user_config(config: Mapping[str, Any]) -> tuple[dict[str, str], bool]:
 def config_entry(config: dict[str, str]) -> Entry:
     labels = {"namespace": _CONFIG}
     return {"metric_name": _CONFIG, "value": {"userConfigs": config}, "labels": labels}
-
-
-def _flatten(config: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
-    for key, value in config.items():
-        # Beside a key "a.b", flattening "a" could hide one of the two.
-        if isinstance(value, dict) and value and not any(f"{key}.{k}" in config for k in value):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", str(value)
 
 
 def _fit(config: dict[str, str]) -> dict[str, str]:

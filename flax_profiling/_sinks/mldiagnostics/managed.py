@@ -78,27 +78,23 @@ class ManagedRun:
         self, workspace: Workspace, name: str, start: float, end: float, files: Sequence[Path]
     ) -> None:
         """Puts the files where the console looks, and registers them once they are there."""
-        service, task = self.service, f"register the capture {name}"
-        folder = f"{FOLDER}/{service.run_id}/{layout.CAPTURES}/{name}"
-        paths = [f"{folder}/{file.name}" for file in files]
+        service = self.service
+
+        def upload() -> None:
+            folder = f"{FOLDER}/{service.run_id}/{layout.CAPTURES}/{name}"
+            for file in files:
+                _link(file, workspace.local / folder / file.name)
+                workspace.deliver(f"{folder}/{file.name}")
+            if not all(workspace.wait_for(f"{folder}/{f.name}", _UPLOAD_SECONDS) for f in files):
+                raise TimeoutError(f"its files did not reach {workspace.url}/{folder}")
 
         def register() -> None:
             if self._owner and not service.created:
                 service.create()
             service.register(name, start, end)
 
-        def await_files() -> None:
-            if not all(workspace.wait_for(path, _UPLOAD_SECONDS) for path in paths):
-                raise TimeoutError(f"its files did not reach {workspace.url}/{folder}")
-
-        try:
-            for file, path in zip(files, paths, strict=True):
-                _link(file, workspace.local / path)
-                workspace.deliver(path)
-        except OSError as error:
-            self._failed("capture", task, sdk.explain(error))
-        else:
-            self._watch(Errand(register, sdk.may_pass, first=await_files), "capture", task)
+        errand = Errand(register, sdk.may_pass, first=upload)
+        self._watch(errand, "capture", f"register the capture {name}")
 
     def finish(self, phase: str, seconds: float) -> None:
         """Returns within `seconds`. A third of them is kept for the run's last phase."""

@@ -4,8 +4,9 @@ import copy
 import datetime
 import functools
 import hashlib
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -28,8 +29,10 @@ class Options:
 
 
 class Service:
-    def __init__(self, sdk: SimpleNamespace, options: Options, info: RunInfo) -> None:
-        """`info.run_name` names the managed run. Nothing is contacted yet."""
+    def __init__(
+        self, sdk: SimpleNamespace, options: Options, info: RunInfo, began: Callable[[], object]
+    ) -> None:
+        """`info.run_name` names the managed run, and `began` gives the job's first start."""
         self._sdk = sdk
         self._options = options
         self._info = info
@@ -37,8 +40,18 @@ class Service:
         self.config, self.config_is_whole = user_config(info.config)
         self.created = False
         self._phase = "ACTIVE"
-        self._orchestrator, self._workload = self._describe_workload()
-        self.run_id: str = sdk.host.get_identifier(self._orchestrator, self._workload)
+        self._began = began
+        self._run_id: str | None = None
+        shared = info.run_name == info.name
+        # Google's operator reaches pods only through a run that is tied to their workload.
+        tied = options.on_demand_profiling and shared and os.getenv("GKE_DIAGON_IDENTIFIER")
+        self._orchestrator = "GKE" if tied else "CUSTOM"
+
+    @property
+    def run_id(self) -> str:
+        if self._run_id is None:
+            self._run_id = self._sdk.host.get_identifier(self._orchestrator, self._workload)
+        return self._run_id
 
     @property
     def url(self) -> str:
@@ -49,8 +62,8 @@ class Service:
         )
 
     def connect(self) -> None:
-        """Finds the project, the region and the credentials."""
-        _ = self._logs
+        """Finds the project, the region, the credentials and the run's ID."""
+        _ = self._logs, self.run_id
 
     def create(self) -> None:
         """Creates the run, or makes the one of an earlier attempt active again."""
@@ -94,7 +107,7 @@ class Service:
                 raise
             answer = self._control().update_ml_run(**run)
         # On GKE the service may have made a run for the workload already.
-        self.run_id = (answer.get("name") or self.run_id).rstrip("/").rpartition("/")[2]
+        self._run_id = (answer.get("name") or self.run_id).rstrip("/").rpartition("/")[2]
         self.created = True
         if self._phase != "ACTIVE":  # This call hung until after the end.
             self.end(self._phase)
@@ -139,15 +152,15 @@ class Service:
         _check(control.create_profiler_session(**session, end_time=None, session_phase="ACTIVE"))
         _check(control.update_profiler_session(**session, end_time=end, session_phase="SUCCEEDED"))
 
-    def _describe_workload(self) -> tuple[str, dict[str, Any]]:
+    @functools.cached_property
+    def _workload(self) -> dict[str, Any]:
         info = self._info
-        shared = info.run_name == info.name
-        if self._options.on_demand_profiling and shared and os.getenv("GKE_DIAGON_IDENTIFIER"):
-            # Google's operator reaches pods only through a run that is tied to their workload.
-            return "GKE", self._sdk.host.get_workload_details("GKE")
+        if self._orchestrator == "GKE":
+            return self._sdk.host.get_workload_details("GKE")
         # The SDK's own identity changes with each submission, and is one for all processes.
-        digest = hashlib.sha256(os.fsencode(f"{info.directory}/{info.run_name}")).hexdigest()
-        return "CUSTOM", {
+        facts = json.dumps([info.directory, info.run_name, self._began()])
+        digest = hashlib.sha256(facts.encode()).hexdigest()
+        return {
             "id": f"flax-profiling-{digest[:32]}",
             "display_name": info.run_name,
             "create_time": datetime.datetime.now(datetime.UTC).isoformat(),

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from flax_profiling import _checks
 from flax_profiling._engine import environment
@@ -12,21 +11,20 @@ from flax_profiling._engine.callback import RunInfo
 from flax_profiling._engine.session import Closing, Session
 from flax_profiling._errors import logger
 from flax_profiling._log.writer import Row
-from flax_profiling._sinks.base import BuiltinSink
 from flax_profiling._sinks.mldiagnostics import sdk
-from flax_profiling._sinks.mldiagnostics.entries import metric_entries
+from flax_profiling._sinks.mldiagnostics.entries import batches, metric_entries
+from flax_profiling._sinks.mldiagnostics.identity import first_start
 from flax_profiling._sinks.mldiagnostics.managed import ManagedRun
 from flax_profiling._sinks.mldiagnostics.service import Options, Service
 from flax_profiling._sinks.mldiagnostics.tracer import ManagedTracer, serve_on_demand
+from flax_profiling._sinks.tracker import TrackerSink
 from flax_profiling._tracers.base import Tracer
 from flax_profiling._tracers.xplane import XplaneTracer
 
-# About 1 MB. Cloud Logging takes up to 10 MB in a request.
-_ENTRIES_PER_REQUEST = 2000
 _PROJECT = r"[a-z0-9][a-z0-9.:-]*"
 
 
-class MLDiagnosticsSink(BuiltinSink):
+class MLDiagnosticsSink(TrackerSink):
     """Sends metrics, config and captures to a run in Google Cloud ML Diagnostics.
 
     Needs the `mldiagnostics` extra. Captures are registered only if `output_dir` is in a bucket.
@@ -84,9 +82,9 @@ class MLDiagnosticsSink(BuiltinSink):
                 self._run.join()
 
     def open(self, info: RunInfo) -> None:
+        super().open(info)
         self._sdk = sdk.load()
         self._prepare(info)
-        self._sent: tuple[Sequence[Row], int] = (), 0
         try:
             self._run.begin()
         except Exception:
@@ -94,24 +92,23 @@ class MLDiagnosticsSink(BuiltinSink):
                 self._run.finish("FAILED", environment.shutdown_seconds())
             raise
 
-    def _write_rows(self, rows: Sequence[Row]) -> None:
-        service, units = self._run.service, self._sdk.metric_types.METRIC_UNITS
-        entries = (entry for row in rows for entry in metric_entries(row, units))
-        # A second try goes on after the requests that worked.
-        sent = self._sent[1] if self._sent[0] is rows else 0
-        entries_left = itertools.islice(entries, sent, None)
-        while batch := list(itertools.islice(entries_left, _ENTRIES_PER_REQUEST)):
-            try:
-                service.write(batch)
-            except Exception as error:
-                self._sent = rows, sent
-                raise ConnectionError(sdk.explain(error)) from error
-            sent += len(batch)
-        self._sent = (), 0
+    def _messages(self, rows: Sequence[Row]) -> Iterable[list[Row]]:
+        return batches(rows)
+
+    def _send(self, message: list[Row]) -> None:
+        units = self._sdk.metric_types.METRIC_UNITS
+        entries = [entry for row in message for entry in metric_entries(row, units)]
+        try:
+            self._run.service.write(entries)
+        except Exception as error:
+            raise ConnectionError(sdk.explain(error)) from error
+
+    def _may_pass(self, error: Exception) -> bool:
+        return sdk.may_pass(error.__cause__ or error)
 
     def close(self) -> None:
         # Within a run, `_finish` does this, even if this thread is stuck on the last metrics.
-        if self._session is None:
+        if self._opened_in is None:
             self._run.finish("COMPLETED", environment.shutdown_seconds())
 
     def _prepare(self, info: RunInfo) -> None:
@@ -125,7 +122,8 @@ class MLDiagnosticsSink(BuiltinSink):
                 key = f"ML Diagnostics {key}"
                 session.findings.report("delivery_failed", message, advice, key=key)
 
-        self._run = ManagedRun(Service(self._sdk, self._options, info), report)
+        began = functools.partial(first_start, session, info)
+        self._run = ManagedRun(Service(self._sdk, self._options, info, began), report)
         if session is not None:
             session.on_close.append((Closing.SINKS, functools.partial(self._finish, session)))
 
