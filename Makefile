@@ -16,7 +16,8 @@ install = $(BIN)/uv pip install --quiet --python $(BIN)/python --editable $(1) \
 .PHONY: demo test lint install
 
 demo: $(VENV)/.installed
-	$(BIN)/python examples/maxtext_like/train.py examples/maxtext_like/base.yml $(ARGS)
+	$(BIN)/python examples/maxtext_like/train.py examples/maxtext_like/base.yml \
+		$(if $(findstring run_name=,$(ARGS)),,run_name=demo-$$(date +%Y%m%d-%H%M%S)) $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)

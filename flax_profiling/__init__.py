@@ -4,6 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from flax_profiling._callbacks.checkpoint.callback import (
+        CheckpointCallback as CheckpointCallback,
+    )
     from flax_profiling._callbacks.evaluate import EvalCallback as EvalCallback
     from flax_profiling._callbacks.goodput import GoodputCallback as GoodputCallback
     from flax_profiling._callbacks.health.callback import HealthCallback as HealthCallback
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from flax_profiling._sinks.base import Sink as Sink
     from flax_profiling._sinks.clu import CluSink as CluSink
     from flax_profiling._sinks.jsonl import JsonlSink as JsonlSink
+    from flax_profiling._sinks.mldiagnostics.sink import MLDiagnosticsSink as MLDiagnosticsSink
     from flax_profiling._sinks.mlflow import MLflowSink as MLflowSink
     from flax_profiling._sinks.tensorboard import TensorBoardSink as TensorBoardSink
     from flax_profiling._sinks.wandb import WandbSink as WandbSink
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Callback": "_engine.callback",
     "Capture": "_callbacks.profile.delivery",
+    "CheckpointCallback": "_callbacks.checkpoint.callback",
     "CluSink": "_sinks.clu",
     "EvalCallback": "_callbacks.evaluate",
     "FitResult": "_trainer",
@@ -39,6 +44,7 @@ _MODULES = {
     "HealthCallback": "_callbacks.health.callback",
     "Job": "_job",
     "JsonlSink": "_sinks.jsonl",
+    "MLDiagnosticsSink": "_sinks.mldiagnostics.sink",
     "MLflowSink": "_sinks.mlflow",
     "MetricsCallback": "_callbacks.metrics",
     "ProfileCallback": "_callbacks.profile.callback",

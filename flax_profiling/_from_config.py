@@ -4,7 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from flax_profiling import _checks
+from flax_profiling._callbacks.checkpoint.callback import CheckpointCallback
 from flax_profiling._callbacks.goodput import GoodputCallback
+from flax_profiling._callbacks.health.callback import HealthCallback
 from flax_profiling._callbacks.metrics import MetricsCallback
 from flax_profiling._callbacks.profile.callback import ProfileCallback
 from flax_profiling._callbacks.profile.delivery import Reporter
@@ -12,6 +14,7 @@ from flax_profiling._callbacks.progress import ProgressCallback
 from flax_profiling._engine.callback import Callback
 from flax_profiling._sinks.base import Sink
 from flax_profiling._sinks.jsonl import JsonlSink
+from flax_profiling._sinks.mldiagnostics.sink import MLDiagnosticsSink
 from flax_profiling._sinks.tensorboard import TensorBoardSink
 from flax_profiling._sinks.wandb import WandbSink
 
@@ -29,6 +32,8 @@ def callbacks_from_config(
         _profile(keys, _checks.several("reporters", reporters)),
         _metrics(keys, _checks.several("sinks", sinks)),
         _goodput(keys),
+        _checkpoints(keys),
+        HealthCallback(stop_on_nonfinite=["loss"] if keys.flag("abort_on_nan_loss", True) else []),
         ProgressCallback(),
     ]
     return [callback for callback in callbacks if callback is not None]
@@ -85,6 +90,7 @@ def _profile(keys: _Keys, reporters: tuple[Reporter, ...]) -> Callback | None:
         all_processes=keys.flag("upload_all_profiler_results", False),
         backend=backend or "xplane",
         reporters=reporters,
+        on_anomaly=keys.flag("profile_on_anomaly", False),
     )
 
 
@@ -96,6 +102,9 @@ def _metrics(keys: _Keys, given: tuple[Sink, ...]) -> Callback:
         sinks.append(JsonlSink(path))
     if keys.flag("gcs_metrics", False):
         sinks.append(JsonlSink())
+    # One that is passed in already is the managed run.
+    if not any(isinstance(sink, MLDiagnosticsSink) for sink in given):
+        sinks += _managed_run(keys)
     if keys.flag("enable_wandb", False):
         project, name = keys.text("wandb_project_name"), keys.text("wandb_run_name")
         sinks.append(WandbSink(project=project, name=name))
@@ -106,6 +115,28 @@ def _metrics(keys: _Keys, given: tuple[Sink, ...]) -> Callback:
         flops_per_step=keys.get("flops_per_step") or None,
         peak_flops_per_device=keys.get("peak_flops_per_device") or None,
     )
+
+
+def _managed_run(keys: _Keys) -> list[Sink]:
+    def names(suffix: str) -> list[str]:
+        """MaxText first called these keys managed_profiler."""
+        return [f"managed_mldiagnostics{suffix}", f"managed_profiler{suffix}"]
+
+    if not any(keys.flag(name, False) for name in names("")):
+        return []
+    sink = MLDiagnosticsSink(
+        project=keys.text(*names("_project")),
+        region=keys.text(*names("_region")),
+        group=keys.text(*names("_run_group")),
+        on_demand_profiling=any(keys.flag(name, False) for name in names("_on_demand_profiling")),
+    )
+    return [sink]
+
+
+def _checkpoints(keys: _Keys) -> Callback | None:
+    if not keys.flag("enable_checkpointing", False):
+        return None
+    return CheckpointCallback(every=keys.period("checkpoint_period", 10_000))
 
 
 def _goodput(keys: _Keys) -> Callback | None:

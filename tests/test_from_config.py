@@ -17,6 +17,15 @@ def test_an_empty_profiler_key_makes_no_profiler():
     assert fp.ProfileCallback in kinds(argparse.Namespace(profiler="xplane"))
 
 
+def test_checkpoints_health_and_managed_runs_follow_their_keys():
+    config = {"enable_checkpointing": True, "checkpoint_period": 7, "abort_on_nan_loss": False}
+    config |= {"managed_profiler": True, "enable_wandb": True, "enable_tensorboard": False}
+    made = {type(callback): callback for callback in fp.callbacks_from_config(config)}
+    assert (made[fp.CheckpointCallback].every, made[fp.HealthCallback].stop_on_nonfinite) == (7, ())
+    assert list(map(type, made[fp.MetricsCallback].sinks)) == [fp.MLDiagnosticsSink, fp.WandbSink]
+    assert fp.CheckpointCallback not in kinds({})
+
+
 def test_injected_reporters_and_sinks_get_their_data_whatever_the_flags_say(tmp_path):
     config = {"profiler": "", "enable_tensorboard": False, "managed_mldiagnostics": False}
     captures, sink = [], ListSink()

@@ -1,7 +1,9 @@
 """Captures on request and on anomaly, and the summaries of captures."""
 
+import itertools
 import threading
 
+import jax
 import pytest
 
 import flax_profiling as fp
@@ -11,6 +13,7 @@ from flax_profiling._callbacks.profile.schedule import Window
 from flax_profiling._log.requests import request_capture
 from flax_profiling._storage.store import open_store
 from helpers import At, findings, fit, summary, traced_steps, wait_until
+from sleepy_device import initial_state, sleepy_step
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +79,26 @@ def test_anomalies_inside_the_cooldown_make_one_capture(tmp_path):
     callback = fp.ProfileCallback(skip_first=None, num_steps=2, on_anomaly=True)
     result = fit(tmp_path, callback, anomaly(2), anomaly(6), max_steps=10)
     assert captured(result) == [("anomaly", [3, 4])]
+
+
+@pytest.mark.parametrize("others", [[], [fp.HealthCallback()]], ids=["alone", "with health"])
+def test_a_real_slowdown_is_captured_while_it_lasts(tmp_path, others):
+    usual, slow = sleepy_step(0.01), sleepy_step(0.15)
+    jax.block_until_ready([usual(initial_state(), 0), slow(initial_state(), 0)])
+    captures = []
+
+    def batches():
+        return itertools.takewhile(lambda _: not captures, range(200))
+
+    def step_fn(state, batch):
+        return jax.block_until_ready((usual if batch < 60 else slow)(state, batch))
+
+    callback = fp.ProfileCallback(
+        skip_first=None, num_steps=2, on_anomaly=True, reporters=[captures.append]
+    )
+    fit(tmp_path, callback, *others, step_fn=step_fn, state=initial_state(), batches=batches())
+    [capture] = captures
+    assert capture.trigger == "anomaly" and 61 < capture.first_step < 120
 
 
 def test_the_cap_on_anomaly_captures_holds_over_restarts(tmp_path, monkeypatch):

@@ -42,7 +42,8 @@ skip_first_n_steps_for_profiler: 1
 profiler_steps: 5
 profile_periodically_period: -1
 upload_all_profiler_results: false
-profile_cleanly: true
+profile_cleanly: true  # Always so: a trace holds exactly its steps.
+profile_on_anomaly: true  # Also capture when steps become slow.
 
 # Metrics
 log_period: 100
@@ -58,12 +59,13 @@ goodput_upload_interval_seconds: 30
 abort_on_nan_loss: true
 
 # Checkpoints
-enable_checkpointing: false
+enable_checkpointing: true
 checkpoint_period: 100
 
 # Managed runs. managed_profiler* are other names for managed_mldiagnostics*.
 managed_mldiagnostics: false
 managed_mldiagnostics_run_group: ""
+managed_mldiagnostics_project: ""
 managed_mldiagnostics_region: ""
 managed_mldiagnostics_on_demand_profiling: false
 enable_wandb: false

@@ -73,6 +73,7 @@ class Config:
     profile_periodically_period: Unsettable
     upload_all_profiler_results: bool
     profile_cleanly: bool
+    profile_on_anomaly: bool
 
     log_period: Positive
     enable_tensorboard: bool
@@ -90,6 +91,7 @@ class Config:
 
     managed_mldiagnostics: bool
     managed_mldiagnostics_run_group: str
+    managed_mldiagnostics_project: str
     managed_mldiagnostics_region: str
     managed_mldiagnostics_on_demand_profiling: bool
     enable_wandb: bool

@@ -8,6 +8,7 @@ base.yml lists every key with its default.
 import dataclasses
 import importlib.util
 import os
+import re
 import shlex
 import sys
 import sysconfig
@@ -119,6 +120,19 @@ def _command(name: str) -> str:
     return shlex.quote(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
 
 
+def _in_config_keys(message: str) -> str:
+    """The library names its own options, and here the user can type only the config's keys."""
+    for option, key in (
+        (r"another name(, or pass start_step=.* ended)?", "another run_name"),
+        ("skip_first", "skip_first_n_steps_for_profiler"),
+        ("num_steps", "profiler_steps"),
+        ("max_steps", "steps"),
+        ("an output_dir", "a base_output_directory"),
+    ):
+        message = re.sub(rf"\b{option}\b", key, message)
+    return message
+
+
 def main(arguments: Sequence[str]) -> int:
     if "-h" in arguments or "--help" in arguments:
         print(__doc__)
@@ -132,7 +146,7 @@ def main(arguments: Sequence[str]) -> int:
         # Before the first step these mean a bad setting, and their message says how to fix it.
         if losses.began:
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {_in_config_keys(str(error))}", file=sys.stderr)
         return 2
     if jax.process_index() == 0:
         print_results(config, result, losses)

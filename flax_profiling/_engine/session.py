@@ -72,6 +72,7 @@ class Session:
         self.restorer: Callable[[Any], tuple[Any, int]] | None = None
         self.first_bad_step: int | None = None
         self.has_sinks = False
+        self.emits_anomalies = False
         self.managed_tracer: Any = None
 
         self.findings = Findings(self.note, now, lambda: self.step + (self.current is not None))

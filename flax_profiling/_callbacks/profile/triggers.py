@@ -6,6 +6,8 @@ Process 0 decides, and the cluster brings the decision to every process at one s
 import math
 from collections.abc import Callable
 
+from flax_profiling._analysis.health.signs import Anomalies, Sign
+from flax_profiling._analysis.health.timing import Timing
 from flax_profiling._callbacks.profile.windows import Windows
 from flax_profiling._engine.session import Closing, Session
 from flax_profiling._errors import describe
@@ -13,6 +15,7 @@ from flax_profiling._log import layout, requests
 from flax_profiling._log.layout import Event
 from flax_profiling._log.reader import read_records
 from flax_profiling._log.writer import Row
+from flax_profiling._tracers.base import OWNER
 from flax_profiling._worker import Ticker, spawn
 
 COOLDOWN_SECONDS = 600.0
@@ -89,11 +92,24 @@ class _Anomalies:
         self._num_steps = num_steps
         self._made = 0
         self._last = -math.inf
+        self._timing = Timing(self._on_sign)
+        self._signs = Anomalies()
         session.recorder.observers.append(self._observe)
 
     def _observe(self, events: list[Event], rows: list[Row]) -> None:
+        if any(event["type"] == "anomaly" for event in events):
+            self._trigger()
+        if not self._session.emits_anomalies:  # The run has no HealthCallback.
+            self._timing.add(events)
+            self._timing.sampler.capturing &= OWNER.locked()
+
+    def _on_sign(self, sign: Sign) -> None:
+        if self._signs.counts(sign):
+            self._trigger()
+
+    def _trigger(self) -> None:
         now = self._session.now()
-        if now - self._last > COOLDOWN_SECONDS and any(e["type"] == "anomaly" for e in events):
+        if now - self._last > COOLDOWN_SECONDS:
             self._last = now
             spawn("anomaly", self._ask_within_cap)
 
