@@ -82,7 +82,7 @@ def test_bytes_are_linear_and_objects_stay_few(bucket, begin, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("status", "kind"), [(403, "delete"), (403, "compose"), (400, "compose"), (400, "delete")]
+    ("status", "kind"), [(403, "delete"), (403, "compose"), (404, "compose"), (400, "compose")]
 )
 def test_a_failed_merge_loses_nothing(bucket, begin, monkeypatch, caplog, status, kind):
     monkeypatch.setattr(merge, "GROUP", 2)

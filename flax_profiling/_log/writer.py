@@ -74,8 +74,8 @@ class LogWriter:
         if not self._ticker.stop(timeout):
             self._fail(f"the disk did not answer in {timeout:.0f} s")
             return
-        self._close_files()
         self.wake = self._write_late_notes
+        self.wake()
 
     def _write_late_notes(self) -> None:
         """Uploads end after the log does, and a finding about them must still be stored."""

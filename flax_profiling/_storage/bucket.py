@@ -23,7 +23,7 @@ from flax_profiling._storage.store import CHUNK_BYTES, Listing, Store
 # How long a request is tried again, and how long one try may stay silent.
 RETRY_SECONDS = 20.0
 SILENCE_SECONDS = 10.0
-UPLOAD_SILENCE_SECONDS = 60.0
+_LARGE_SILENCE_SECONDS = 60.0
 _INLINE_BYTES = 4096
 _INLINE_KEY = "flax-profiling-content"
 _UPLOAD_CHUNK_BYTES = 16 << 20
@@ -84,7 +84,7 @@ class BucketStore(Store):
             # A killed attempt cannot say which traces it has sent, and asking beats resending.
             if size < _UPLOAD_CHUNK_BYTES or not blob.exists(**_patience()):
                 with _unless_taken():
-                    patience = _patience(UPLOAD_SILENCE_SECONDS)
+                    patience = _patience(_LARGE_SILENCE_SECONDS if size > CHUNK_BYTES else None)
                     blob.upload_from_file(file, True, size, if_generation_match=0, **patience)
                     return True
             # The answer to an earlier try may have been lost.

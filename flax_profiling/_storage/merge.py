@@ -33,20 +33,20 @@ class Merger:
         ranges = self._tiers[path, 0]
         ranges.append((start, start + size))
         if len(ranges) >= GROUP and not (self._thread and self._thread.is_alive()):
-            self._thread = spawn("merge", lambda: self._merge_tiers(path))
+            self._thread = spawn("merge", self._merge_all)
 
     def close(self, timeout: float) -> None:
         self._enabled = False
         if self._thread is not None:
             self._thread.join(timeout)
 
-    def _merge_tiers(self, path: str) -> None:
+    def _full_tiers(self) -> list[tuple[str, int]]:
+        return [key for key, ranges in self._tiers.copy().items() if len(ranges) >= GROUP]
+
+    def _merge_all(self) -> None:
         try:
-            for tier in itertools.count():
-                if not self._tiers[path, tier]:
-                    return
-                while self._enabled and len(self._tiers[path, tier]) >= GROUP:
-                    self._merge(path, tier)
+            while self._enabled and (full := self._full_tiers()):
+                self._merge(*full[0])
         except PermissionError as error:
             self._enabled = False
             logger.info("The log stays in small pieces: %s", describe(error))
@@ -61,7 +61,10 @@ class Merger:
             return
         start, end = ranges[0][0], ranges[-1][1]
         sources = [pieces.piece_name(path, *pair) for pair in ranges]
-        size = self._bucket.compose(pieces.piece_name(path, start, end), sources)
+        try:
+            size = self._bucket.compose(pieces.piece_name(path, start, end), sources)
+        except FileNotFoundError:  # Somebody deleted a piece, so this group stays as it is.
+            size = 0
         del waiting[:GROUP]
         if size == end - start:
             self._tiers[path, tier + 1].append((start, end))

@@ -14,11 +14,11 @@ Result = TypeVar("Result")
 
 
 def map_ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`, with up to `WIDTH` calls under way."""
+    """Like `map`, with up to `WIDTH` calls under way once a second result is asked for."""
     running: deque[Future[Result]] = deque()
-    for item in items:
+    for index, item in enumerate(items):
         running.append(_begin(function, item))
-        if len(running) == WIDTH:
+        if index == 0 or len(running) == WIDTH:
             yield running.popleft().result()
     while running:
         yield running.popleft().result()

@@ -37,7 +37,7 @@ class Stage:
     def own(self) -> None:
         """Tells other processes to keep off. The job's lock has made sure that we are alone."""
         self.root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.root.mkdir(exist_ok=True)
+        self.root.mkdir(parents=True, exist_ok=True)
         (self.root / _OWNER).write_bytes(_this_host())
         with contextlib.suppress(OSError):
             self._lock()

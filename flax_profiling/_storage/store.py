@@ -52,8 +52,10 @@ class Store:
     def contents(self, folder: str, pattern: str) -> Iterator[bytes]:
         """The bytes of each of `files(folder, pattern)`, in far fewer requests than one by one."""
         found = sorted(self._find(folder, pattern).items())
-        remote = any(part.remote for _, parts in found for part in parts)
-        return (map_ahead if remote else map)(lambda file: b"".join(self._join(*file)), found)
+        remote = {path: parts for path, parts in found if any(part.remote for part in parts)}
+        fetched = map_ahead(lambda file: b"".join(self._join(*file)), remote.items())
+        for path, parts in found:
+            yield next(fetched) if path in remote else b"".join(self._join(path, parts))
 
     def chunks(self, path: str) -> Iterator[bytes]:
         """The file's bytes, in order. Raises FileNotFoundError."""
