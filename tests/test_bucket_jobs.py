@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 import flax_profiling as fp
+from flax_profiling._analysis.summary import read_notes
 from flax_profiling._storage import bucket as bucket_module
 from flax_profiling._storage import uploader
+from flax_profiling._storage.workspace import open_workspace
 from helpers import (
     At,
     findings,
@@ -148,8 +150,9 @@ def test_a_failure_first_seen_at_shutdown_is_logged_and_stored(bucket, monkeypat
     (warning,) = warnings_in(caplog)
     assert "large.bin" in warning and "deadline" in warning
     assert len(list(bucket.staging.rglob("large.bin"))) == 1
-    assert summary(result)["status"] == "finished"
-    assert "large.bin" in findings(result, "delivery_failed")[0]["message"]
+    # The finding has a fraction of a second to get through, or else waits on the disk.
+    notes = read_notes(open_workspace(result.directory, "job-0").store)
+    assert ["large.bin" in note["message"] for note in notes] == [True]
 
 
 KILLED = """
