@@ -61,6 +61,10 @@ class BuiltinSink:
     def _add_capture(self, capture: Mapping[str, Any], files: Sequence[Path]) -> None:
         """Gets each capture of this process, with its local files."""
 
+    def _for_captures(self) -> "BuiltinSink | None":
+        """What takes the captures of a process that does not open this sink. It gets no rows."""
+        return None
+
     def _may_pass(self, error: Exception) -> bool:
         """Whether trying again could help. What the service refuses for good is dropped at once."""
         return True

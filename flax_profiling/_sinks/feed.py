@@ -21,27 +21,30 @@ class Feed:
         self._session = session
         self._channels: list[Channel] = []
         info = session.info
-        will_open = all_processes or info.process_index == 0
+        will_open = self._sends_rows = all_processes or info.process_index == 0
         for sink in sinks:
             if isinstance(sink, BuiltinSink):
                 sink._bind(session, will_open)
-        if not will_open:
-            return
-        if not all_processes:
+        if will_open and not all_processes:
             info = dataclasses.replace(info, run_name=info.name)
         session.on_close.append((Closing.SINKS, self._close))
         kinds = [type(sink).__name__ for sink in sinks]
         for index, (sink, kind) in enumerate(zip(sinks, kinds, strict=True)):
-            label = kind if kinds.count(kind) == 1 else f"{kind} {index + 1}"
-            channel = Channel(sink, label, every, session.findings, info.directory)
-            channel.open(info)
-            self._channels.append(channel)
-        session.recorder.observers.append(self._observe)
+            target: Sink | None = sink
+            if not will_open:
+                target = sink._for_captures() if isinstance(sink, BuiltinSink) else None
+            if target is not None:
+                label = kind if kinds.count(kind) == 1 else f"{kind} {index + 1}"
+                channel = Channel(target, label, every, session.findings, info.directory)
+                channel.open(info)
+                self._channels.append(channel)
+        if self._channels:
+            session.recorder.observers.append(self._observe)
 
     def _observe(self, events: list[Event], rows: list[Row]) -> None:
         others = [event for event in events if event["type"] != "step"]
         for channel in self._channels:
-            if rows:
+            if rows and self._sends_rows:
                 channel.put(rows)
             for event in others:
                 if event["type"] == "capture" and isinstance(channel.sink, BuiltinSink):

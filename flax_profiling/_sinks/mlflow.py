@@ -1,6 +1,5 @@
 """MLflow, through its client and never its process-wide active run, which is the user's."""
 
-import importlib
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,16 +13,19 @@ from flax_profiling._extras import require
 from flax_profiling._log import layout
 from flax_profiling._log.writer import Row
 from flax_profiling._redact import redact_text
+from flax_profiling._sinks.channel import OPEN_SECONDS
 from flax_profiling._sinks.mlflow_names import Names, new_params
-from flax_profiling._sinks.tracker import TrackerSink
+from flax_profiling._sinks.mlflow_server import Server
+from flax_profiling._sinks.tracker import OnFirstCapture, TrackerSink, digest
 
 if TYPE_CHECKING:
     from flax_profiling._engine.session import Session
 
 _MAX_METRICS = 1000
-_REQUEST_SECONDS = 60
 _RUN_STATUS = {"finished": "FINISHED", "failed": "FAILED"}
 _IDENTITY = "flax_profiling.id"
+# How the other processes find process 0's run, whose identity they cannot work out.
+_ATTEMPT_ID = "flax_profiling.attempt_id"
 _STATUS = "flax_profiling.status"
 
 # A metric's key, value, time in milliseconds, and step.
@@ -39,6 +41,7 @@ class MLflowSink(TrackerSink):
             that MLflow was told to use, or else the job's group.
     """
 
+    _label = "MLflowSink"
     _retry_seconds = 1800.0
     _retries_close = True
     _users_run: Any = None
@@ -53,29 +56,26 @@ class MLflowSink(TrackerSink):
 
     def open(self, info: RunInfo) -> None:
         super().open(info)
-        mlflow = _mlflow()
-        uri = self._uri or mlflow.get_tracking_uri()
-        self._server = _Server(uri) if uri.startswith(("http://", "https://")) else None
-        try:
-            self._client = client = mlflow.MlflowClient(uri)
-        except mlflow.MlflowException as error:
-            raise ValueError(
-                f"MLflow cannot use {redact_text(uri)!r} ({describe(error)}). Give a server's "
-                "address as tracking_uri. A database needs the whole of MLflow: pip install mlflow."
-            ) from None
+        experiment_id = self._connect(info)
         self._names = Names()
-        run = self._join(info, is_default_store=uri == mlflow.get_tracking_uri())
+        run = self._find(experiment_id, _IDENTITY, identity := self._identity(info))
+        run = run or self._create(experiment_id, identity, info)
         self._run_id = run.info.run_id
         params = new_params(info.config, run.data.params, info.attempt)
-        tags = {"flax_profiling.attempt": str(info.attempt), _STATUS: "running"}
-        client.log_batch(
+        tags = {
+            "flax_profiling.attempt": str(info.attempt),
+            _ATTEMPT_ID: digest(info.directory, info.run_name, info.attempt),
+            _STATUS: "running",
+        }
+        entities = _mlflow().entities
+        self._client.log_batch(
             self._run_id,
-            params=[mlflow.entities.Param(*param) for param in params.items()],
-            tags=[mlflow.entities.RunTag(*tag) for tag in tags.items()],
+            params=[entities.Param(*param) for param in params.items()],
+            tags=[entities.RunTag(*tag) for tag in tags.items()],
             synchronous=True,
         )
         if run.info.status != "RUNNING":
-            client.update_run(self._run_id, status="RUNNING")
+            self._client.update_run(self._run_id, status="RUNNING")
 
     def close(self) -> None:
         ending = self._status()
@@ -92,26 +92,46 @@ class MLflowSink(TrackerSink):
         super()._bind(session, will_open)
         self._users_run = _mlflow().active_run()  # Each thread has its own.
 
-    def _join(self, info: RunInfo, is_default_store: bool) -> Any:
-        experiment_id = self._experiment_id(info, is_default_store)
-        identity = self._identity(info)
-        query = f"tags.`{_IDENTITY}` = '{identity}'"
-        if found := self._client.search_runs([experiment_id], query, max_results=1):
-            return found[0]
+    def _for_captures(self) -> OnFirstCapture:
+        guest = _Guest(tracking_uri=self._uri, experiment=self._experiment)
+        guest._session = self._session
+        return OnFirstCapture(guest)
+
+    def _connect(self, info: RunInfo) -> str:
+        """Returns the id of the job's experiment."""
+        mlflow = _mlflow()
+        uri = self._uri or mlflow.get_tracking_uri()
+        self._is_default_store = uri == mlflow.get_tracking_uri()
+        self._server = Server(uri) if uri.startswith(("http://", "https://")) else None
+        try:
+            self._client = mlflow.MlflowClient(uri)
+        except mlflow.MlflowException as error:
+            raise ValueError(
+                f"MLflow cannot use {redact_text(uri)!r} ({describe(error)}). Give a server's "
+                "address as tracking_uri. A database needs the whole of MLflow: pip install mlflow."
+            ) from None
+        return self._experiment_id(info)
+
+    def _find(self, experiment_id: str, tag: str, value: str) -> Any:
+        """The newest run with this tag, or None."""
+        query = f"tags.`{tag}` = '{value}'"
+        return next(iter(self._client.search_runs([experiment_id], query, max_results=1)), None)
+
+    def _create(self, experiment_id: str, identity: str, info: RunInfo) -> Any:
         tags = {
             _IDENTITY: identity,
             "flax_profiling.group": info.group,
             "flax_profiling.directory": info.directory,
         }
         parent = self._users_run
-        if parent and is_default_store and parent.info.experiment_id == experiment_id:
+        if parent and self._is_default_store and parent.info.experiment_id == experiment_id:
             tags["mlflow.parentRunId"] = parent.info.run_id
         return self._client.create_run(experiment_id, tags=tags, run_name=info.run_name)
 
-    def _experiment_id(self, info: RunInfo, is_default_store: bool) -> str:
+    def _experiment_id(self, info: RunInfo) -> str:
         # `mlflow.set_experiment` sets the id too. An id means nothing to another store.
         chosen = os.environ.get("MLFLOW_EXPERIMENT_ID")
-        if chosen and is_default_store and not self._experiment:
+        if chosen and self._is_default_store and not self._experiment:
             return chosen
         name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or info.group
         experiment = self._client.get_experiment_by_name(name)
@@ -164,33 +184,22 @@ class MLflowSink(TrackerSink):
         return redact_text(f"MLflowSink({options})")
 
 
-class _Server:
-    """MLflow's REST calls without their retries, whose pauses grow to two minutes.
+class _Guest(MLflowSink):
+    """Adds another process's captures to the run that process 0 keeps."""
 
-    Those would hide a wrong address for as long, and outlast a run's shutdown after an outage.
-    """
+    def open(self, info: RunInfo) -> None:
+        TrackerSink.open(self, info)
+        experiment_id = self._connect(info)
+        wanted = digest(info.directory, info.name, info.attempt)
+        deadline = time.monotonic() + OPEN_SECONDS
+        while (run := self._find(experiment_id, _ATTEMPT_ID, wanted)) is None:
+            if time.monotonic() > deadline:
+                raise LookupError("process 0 has opened no run for this attempt")
+            time.sleep(1.0)
+        self._run_id = run.info.run_id
 
-    def __init__(self, uri: str) -> None:
-        self._uri = uri
-        self._rest = importlib.import_module("mlflow.utils.rest_utils")
-        self._credentials = importlib.import_module("mlflow.utils.credentials")
-        try:
-            self._request("GET", "/health")
-        except _mlflow().MlflowException as error:
-            raise ConnectionError(
-                f"The MLflow server at {redact_text(uri)} does not answer ({describe(error)}). "
-                "Start it, or correct tracking_uri or MLFLOW_TRACKING_URI."
-            ) from None
-
-    def post(self, method: str, **body: Any) -> None:
-        endpoint = f"/api/2.0/mlflow/runs/{method}"
-        self._rest.verify_rest_response(self._request("POST", endpoint, json=body), endpoint)
-
-    def _request(self, verb: str, endpoint: str, **options: Any) -> Any:
-        credentials = self._credentials.get_default_host_creds(self._uri)
-        return self._rest.http_request(
-            credentials, endpoint, verb, max_retries=0, timeout=_REQUEST_SECONDS, **options
-        )
+    def close(self) -> None:
+        """Process 0 ends the run."""
 
 
 def _mlflow() -> Any:

@@ -5,7 +5,7 @@ import json
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from flax_profiling._engine.callback import RunInfo
 from flax_profiling._errors import describe
@@ -18,6 +18,7 @@ from flax_profiling._sinks.base import BuiltinSink
 class TrackerSink(BuiltinSink):
     """Sends each batch as several messages. A retry goes on from the message that failed."""
 
+    _label: ClassVar[str] = "A sink"
     _batch: Sequence[Row] | None = None
 
     def open(self, info: RunInfo) -> None:
@@ -49,12 +50,11 @@ class TrackerSink(BuiltinSink):
                 self._attach(capture, file)
         except Exception as error:
             # The clients retry uploads themselves, and more tries would hold up the metrics.
-            label = type(self).__name__
             session.findings.report(
                 "delivery_failed",
-                f"{label} could not attach a capture: {describe(error)}.",
+                f"{self._label} could not attach a capture: {describe(error)}.",
                 f"It is kept in {session.info.directory}/{layout.CAPTURES}.",
-                key=f"{label} captures",
+                key=f"{self._label} captures",
                 step=capture["first_step"],
             )
 
@@ -69,8 +69,32 @@ class TrackerSink(BuiltinSink):
             log = RunLog(session.workspace.store, layout.run_name(info.name, info.process_index))
             earlier = [attempt for attempt in log.attempts if attempt < info.attempt]
             began = log.manifest(earlier[0]).get("start_time") if earlier else session.start_time
-        facts = json.dumps([info.directory, info.run_name, began])
-        return hashlib.sha256(facts.encode()).hexdigest()[:20]
+        return digest(info.directory, info.run_name, began)
+
+
+class OnFirstCapture(BuiltinSink):
+    """Opens a sink only if this process makes a capture. Most processes of a job never do."""
+
+    def __init__(self, sink: TrackerSink) -> None:
+        self._sink = sink
+        self._opened = False
+
+    def open(self, info: RunInfo) -> None:
+        self._info = info
+
+    def close(self) -> None:
+        if self._opened:
+            self._sink.close()
+
+    def _add_capture(self, capture: Mapping[str, Any], files: Sequence[Path]) -> None:
+        if not self._opened:
+            self._sink.open(self._info)
+            self._opened = True
+        self._sink._add_capture(capture, files)
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:20]
 
 
 def flat_config(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -8,17 +8,23 @@ from typing import Any
 
 from flax_profiling import _checks
 from flax_profiling._engine.callback import RunInfo
+from flax_profiling._engine.environment import shutdown_seconds
 from flax_profiling._extras import require
 from flax_profiling._log import layout
 from flax_profiling._log.writer import Row
-from flax_profiling._sinks.tracker import TrackerSink
+from flax_profiling._sinks.tracker import OnFirstCapture, TrackerSink
 
 _MODES = ("online", "offline", "disabled")
 _EXIT_CODES = {"finished": 0, "interrupted": 255}
 _STATUS = "flax_profiling/status"
 _RESERVED = ("_step", "_timestamp", "_runtime", "_wandb")
 # W&B would send the command line, the console and the git remote with their secrets.
-_SETTINGS = {"x_disable_meta": True, "console": "off", "disable_git": True, "save_code": False}
+_SETTINGS: dict[str, Any] = {
+    "x_disable_meta": True,
+    "console": "off",
+    "disable_git": True,
+    "save_code": False,
+}
 
 
 class WandbSink(TrackerSink):
@@ -30,6 +36,8 @@ class WandbSink(TrackerSink):
         name: Shown in place of the job's name.
         mode: "online", "offline" or "disabled".
     """
+
+    _label = "WandbSink"
 
     def __init__(
         self,
@@ -55,6 +63,10 @@ class WandbSink(TrackerSink):
             return
         suffix = info.run_name.removeprefix(info.name)
         chosen_id = os.environ.get("WANDB_RUN_ID") if wandb.run is None else None
+        settings = dict(_SETTINGS)
+        if "finish_timeout" in wandb.Settings.model_fields:
+            # Otherwise a service that is down would keep the process from exiting.
+            settings.update(finish_timeout=shutdown_seconds(), finish_timeout_raises=True)
         self._run = wandb.init(
             **{**self._options, "name": self._options.get("name", info.name) + suffix},
             id=chosen_id + suffix if chosen_id else self._identity(info),
@@ -63,7 +75,7 @@ class WandbSink(TrackerSink):
             group=info.group,
             config=dict(info.config),
             allow_val_change=True,
-            settings=wandb.Settings(**_SETTINGS),
+            settings=wandb.Settings(**settings),
         )
         # W&B drops a row whose own step is not past the last, as after a rollback.
         self._run.define_metric("step", hidden=True)
@@ -80,6 +92,10 @@ class WandbSink(TrackerSink):
                 self._run.mark_preempting()
         finally:
             self._run.finish(exit_code=_EXIT_CODES.get(status, 1))
+
+    def _for_captures(self) -> OnFirstCapture:
+        # Two processes cannot write to one run, so these go to another in the group.
+        return OnFirstCapture(self)
 
     def _send(self, message: Row) -> None:
         row = layout.flat_row(message.step, message.scalars, *_RESERVED)
