@@ -23,6 +23,8 @@ from flax_profiling._tracers.nsys_reports import Listing, Reports
 from flax_profiling._worker import spawn
 
 REPORT_SECONDS = 300.0
+# When the report should be there already, and only a network disk may be late in showing it.
+SYNC_SECONDS = 10.0
 _USER = "ProfileCallback(backend='nsys')"
 _REPEAT = "--capture-range-end=repeat:sync"
 
@@ -85,7 +87,7 @@ class NsysTracer:
 
     def _search(self, before: Listing) -> "concurrent.futures.Future[Path | None]":
         """Reports do not name their window, so windows take them in turn."""
-        deadline = time.monotonic() + REPORT_SECONDS
+        deadline = time.monotonic() + (SYNC_SECONDS if self._command.blocks else REPORT_SECONDS)
         earlier = self._last_search
         search = self._last_search = concurrent.futures.Future()
 

@@ -84,6 +84,11 @@ class Command:
         return self.trigger is not None and (self.trigger == "none" or kind == "none" or deferred)
 
     @property
+    def blocks(self) -> bool:
+        """Whether the end of a range is sure to wait for its report."""
+        return "sync" in self._end
+
+    @property
     def output(self) -> Path:
         """The report's path without its suffix, with `%` for each part that nsys chooses."""
         name = self._get("output", "report%n") if self.options is not None else "%n"
