@@ -75,11 +75,13 @@ class FileSink(BuiltinSink):
 
     _local = True
     _file: AppendFile
+    _in_job = False
 
     def close(self) -> None:
         self._file.close()
 
     def _open_in_job(self, info: RunInfo, filename: str) -> AppendFile:
+        self._in_job = True
         run_name = layout.run_name(info.name, info.process_index)
         if self._session is None:
             workspace = Workspace(info.directory, local_path("directory", info.directory), run_name)

@@ -1,5 +1,6 @@
 """A thread and a bounded queue for one sink, so that it can slow or break nothing else."""
 
+import errno
 import functools
 import threading
 import time
@@ -10,12 +11,13 @@ from flax_profiling._engine.callback import RunInfo
 from flax_profiling._engine.findings import Findings
 from flax_profiling._errors import describe
 from flax_profiling._log.writer import Row
-from flax_profiling._sinks.base import BuiltinSink, Sink
+from flax_profiling._sinks.base import BuiltinSink, FileSink, Sink
 from flax_profiling._worker import spawn
 
 MAX_QUEUED_SCALARS = 250_000
 OPEN_SECONDS = 120.0
 STALL_SECONDS = 60.0
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # By the id of its sink, each thread that a run had to leave behind at its shutdown deadline.
 _left_behind: dict[int, threading.Thread] = {}
 
@@ -170,7 +172,7 @@ class Channel:
                 # A sink that has used up its retries gets one try a call until it works again.
                 self._failing |= time.monotonic() - began > self._retry_seconds
                 if self._failing or not retry or not self._may_pass(error):
-                    self._report(f"{failed}: {describe(error)}", rows)
+                    self._report(f"{failed}: {describe(error)}", rows, error)
                     break
                 time.sleep(delay)
                 delay = min(2 * delay, 2.0)
@@ -181,13 +183,16 @@ class Channel:
                 break
         self._busy_since = None
 
-    def _report(self, problem: str, dropped: int) -> None:
+    def _report(self, problem: str, dropped: int, error: Exception | None = None) -> None:
+        key, advice = self._label, f"Training goes on, and every metric is kept in {self._copy}."
+        in_job = isinstance(self.sink, FileSink) and self.sink._in_job
+        if in_job and isinstance(error, OSError) and error.errno in _DISK_FULL:
+            # The event log is on the same disk, so it has no copy, and the same to report.
+            key = "event log"
+            advice = "Training goes on, and the job's files resume once the disk has room."
         with self._changed:
             self._dropped += dropped
+            message = f"{self._label} {problem}."
             self._findings.report(
-                "delivery_failed",
-                f"{self._label} {problem}.",
-                f"Training goes on, and every metric is kept in {self._copy}.",
-                key=self._label,
-                dropped=self._dropped,
+                "delivery_failed", message, advice, key=key, dropped=self._dropped
             )

@@ -19,7 +19,7 @@ _EXIT_CODES = {"finished": 0, "interrupted": 255}
 _STATUS = "flax_profiling/status"
 _RESERVED = ("_step", "_timestamp", "_runtime", "_wandb")
 # W&B would send the command line, the console and the git remote with their secrets.
-_SETTINGS: dict[str, Any] = {
+_SETTINGS = {
     "x_disable_meta": True,
     "console": "off",
     "disable_git": True,
@@ -63,10 +63,8 @@ class WandbSink(TrackerSink):
             return
         suffix = info.run_name.removeprefix(info.name)
         chosen_id = os.environ.get("WANDB_RUN_ID") if wandb.run is None else None
-        settings = dict(_SETTINGS)
-        if "finish_timeout" in wandb.Settings.model_fields:
-            # Otherwise a service that is down would keep the process from exiting.
-            settings.update(finish_timeout=shutdown_seconds(), finish_timeout_raises=True)
+        # Without a limit, a service that is down would keep the process from exiting.
+        limit = {"finish_timeout": shutdown_seconds(), "finish_timeout_raises": True}
         self._run = wandb.init(
             **{**self._options, "name": self._options.get("name", info.name) + suffix},
             id=chosen_id + suffix if chosen_id else self._identity(info),
@@ -75,7 +73,7 @@ class WandbSink(TrackerSink):
             group=info.group,
             config=dict(info.config),
             allow_val_change=True,
-            settings=wandb.Settings(**settings),
+            settings=wandb.Settings(**_SETTINGS, **limit),
         )
         # W&B drops a row whose own step is not past the last, as after a rollback.
         self._run.define_metric("step", hidden=True)
