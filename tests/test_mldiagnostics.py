@@ -17,7 +17,6 @@ import pytest
 
 import flax_profiling as fp
 from flax_profiling._sinks.mldiagnostics import errands, managed
-from flax_profiling._sinks.mldiagnostics.sink import MLDiagnosticsSink
 from google_cloud import PLACE
 from helpers import At, findings, fit, summary, wait_until, warnings_in
 
@@ -25,7 +24,7 @@ pytest_plugins = ["google_cloud"]
 
 
 def managed_metrics(**options):
-    return fp.MetricsCallback(sinks=[MLDiagnosticsSink(**PLACE)], **options)
+    return fp.MetricsCallback(sinks=[fp.MLDiagnosticsSink(**PLACE)], **options)
 
 
 def run_with(tmp_path, *reports, callback=None, **options):
@@ -69,7 +68,7 @@ def test_more_metrics_than_the_sdk_queues_arrive_once_despite_a_refused_request(
     ("job_group", "sink_group", "group"), [(None, None, "job"), ("a", None, "a"), ("a", "b", "b")]
 )
 def test_the_run_has_the_name_and_the_group(cloud, tmp_path, job_group, sink_group, group):
-    sink = MLDiagnosticsSink(**PLACE, group=sink_group)
+    sink = fp.MLDiagnosticsSink(**PLACE, group=sink_group)
     run_with(tmp_path, callback=fp.MetricsCallback(sinks=[sink]), group=job_group)
     run = cloud.run("job")
     assert run["runSet"] == group
@@ -83,7 +82,7 @@ def test_given_project_and_region_the_metadata_server_is_not_asked(cloud, tmp_pa
 
 
 def test_project_and_region_are_discovered(cloud, tmp_path):
-    fit(tmp_path, fp.MetricsCallback(sinks=[MLDiagnosticsSink()]), max_steps=1)
+    fit(tmp_path, fp.MetricsCallback(sinks=[fp.MLDiagnosticsSink()]), max_steps=1)
     run = cloud.run("job")
     assert run["name"].startswith("projects/found-project/locations/europe-west4/")
     (target,) = run["workloadDetails"]["targets"]
@@ -103,7 +102,7 @@ def test_project_and_region_are_discovered(cloud, tmp_path):
 def test_what_cannot_be_discovered_is_asked_for(cloud, tmp_path, given, fix):
     cloud.metadata.clear()
     with pytest.raises(ValueError, match=fix):
-        fit(tmp_path, fp.MetricsCallback(sinks=[MLDiagnosticsSink(**given)]), max_steps=1)
+        fit(tmp_path, fp.MetricsCallback(sinks=[fp.MLDiagnosticsSink(**given)]), max_steps=1)
     assert {request.service for request in cloud.requests} == {"metadata"}
 
 
@@ -120,7 +119,7 @@ def test_what_cannot_be_discovered_is_asked_for(cloud, tmp_path, given, fix):
 )
 def test_bad_options_raise_before_any_request(cloud, tmp_path, options, error, message):
     with pytest.raises(error, match=message):
-        run_with(tmp_path, callback=fp.MetricsCallback(sinks=[MLDiagnosticsSink(**options)]))
+        run_with(tmp_path, callback=fp.MetricsCallback(sinks=[fp.MLDiagnosticsSink(**options)]))
     assert not cloud.requests
 
 
@@ -136,7 +135,7 @@ def test_missing_credentials_say_how_to_get_them(cloud, tmp_path):
 
 
 def test_two_managed_sinks_are_refused(cloud, tmp_path):
-    sinks = [MLDiagnosticsSink(**PLACE), MLDiagnosticsSink(**PLACE, group="other")]
+    sinks = [fp.MLDiagnosticsSink(**PLACE), fp.MLDiagnosticsSink(**PLACE, group="other")]
     with pytest.raises(ValueError, match="takes one MLDiagnosticsSink"):
         run_with(tmp_path, callback=fp.MetricsCallback(sinks=sinks))
 
@@ -361,7 +360,7 @@ def test_refused_metrics_are_one_finding_and_no_traceback(cloud, tmp_path, caplo
 
 
 def test_the_sink_works_inside_a_sink_of_the_users(cloud, tmp_path):
-    inner = MLDiagnosticsSink(**PLACE)
+    inner = fp.MLDiagnosticsSink(**PLACE)
 
     class Wrapper:
         open, close = inner.open, inner.close

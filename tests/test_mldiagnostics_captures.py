@@ -10,7 +10,6 @@ import flax_profiling as fp
 import google_cloud
 import processes
 from flax_profiling._sinks.mldiagnostics import tracer
-from flax_profiling._sinks.mldiagnostics.sink import MLDiagnosticsSink
 from google_cloud import PLACE
 from helpers import At, findings, fit, summary, traced_steps, wait_until, warnings_in
 
@@ -20,7 +19,7 @@ CAPTURE = "attempt-0001_step-00000002"
 
 
 def managed(all_processes=False, **options):
-    sinks = [MLDiagnosticsSink(**PLACE, **options)]
+    sinks = [fp.MLDiagnosticsSink(**PLACE, **options)]
     return fp.MetricsCallback(sinks=sinks, all_processes=all_processes)
 
 
@@ -128,8 +127,7 @@ def test_a_refused_registration_is_a_finding_and_the_capture_is_kept(cloud, buck
     assert len(summary(result)["captures"]) == 1
 
 
-def test_a_trace_that_never_reaches_the_bucket_is_not_registered(cloud, bucket, monkeypatch):
-    monkeypatch.setenv("FLAX_PROFILING_SHUTDOWN_SECONDS", "1")
+def test_a_trace_that_never_reaches_the_bucket_is_not_registered(cloud, bucket):
     bucket.fail(403, match="managed-mldiagnostics")
     result = fit(bucket.url, managed(), fp.ProfileCallback(num_steps=1), max_steps=3)
     assert not cloud.sessions
@@ -234,7 +232,7 @@ def shape(value):
 def test_the_sink_sends_what_the_sdks_public_api_sends(cloud, bucket, tmp_path):
     """The sink uses the SDK's clients, so this is what notices a release that changes them."""
     processes.run(use_the_sdks_public_api, str(tmp_path), env=cloud.env)
-    sink = MLDiagnosticsSink()
+    sink = fp.MLDiagnosticsSink()
     callbacks = [fp.MetricsCallback(sinks=[sink]), fp.ProfileCallback(num_steps=1)]
     trainer = fp.Trainer(
         lambda state, batch: (state, {"loss": 1.0}),

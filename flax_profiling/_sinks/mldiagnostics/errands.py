@@ -44,7 +44,7 @@ class Errand:
         self, action: Callable[[], object], retry: Callable[[BaseException], bool], deadline: float
     ) -> None:
         delay = 0.2
-        while not self._abandoned.is_set():
+        while True:
             call = _in_background(action)
             silence = TimeoutError(f"no answer in {CALL_SECONDS:g} s")
             error = call.exception() if _is_done(call, CALL_SECONDS) else silence
@@ -54,7 +54,8 @@ class Errand:
             if not retry(error) or time.monotonic() > deadline:
                 raise error
             # Many hosts change one run, and in step they would collide again.
-            self._abandoned.wait(delay * random.SystemRandom().uniform(0.5, 1.5))
+            if self._abandoned.wait(delay * random.SystemRandom().uniform(0.5, 1.5)):
+                raise error
             delay = min(2 * delay, 15.0)
 
 
