@@ -1,11 +1,14 @@
 """A stored job, opened for reading."""
 
+import contextlib
+import html
 import posixpath
 from typing import Any
 
 from flax_profiling._analysis.metrics import surviving_rows
 from flax_profiling._analysis.summary import summarize
-from flax_profiling._errors import NotAJobError
+from flax_profiling._analysis.table import printable
+from flax_profiling._errors import NotAJobError, describe
 from flax_profiling._log import layout
 from flax_profiling._log.reader import RunLog, run_folders
 from flax_profiling._storage.store import Location, Store, open_store
@@ -34,6 +37,9 @@ class Job:
     def __repr__(self) -> str:
         return f"Job({self.directory!r})"
 
+    def _repr_html_(self) -> str:
+        return notebook_html(self.directory)
+
     def _open(self) -> tuple[RunLog, list[str]]:
         """The log of the lowest process, and the names of all runs."""
         found = find_runs(self._store)
@@ -47,6 +53,16 @@ def load_job(directory: Location) -> Job:
     return Job(directory)
 
 
+def notebook_html(directory: Location) -> str:
+    """The compact report. Never raises: a cell that trained well must not end in a traceback."""
+    try:
+        from flax_profiling._report.render import render_compact
+
+        return render_compact(*Job(directory)._open())
+    except Exception as error:
+        return f"<p>The job cannot be shown: {html.escape(printable(describe(error)))}</p>"
+
+
 def find_runs(store: Store) -> tuple[RunLog, list[str]] | None:
     folders = run_folders(store)
     for folder in folders:
@@ -57,11 +73,18 @@ def find_runs(store: Store) -> tuple[RunLog, list[str]] | None:
     return None
 
 
-def _pointer(store: Store) -> str:
+def enclosing_job(store: Store) -> str | None:
+    """The job that this folder is, or that it is a process's folder of."""
     if store.files("", "manifest-*.json"):
-        return f"It is one process's folder; use {posixpath.dirname(store.url)}."
-    folders = store.folders()
-    jobs = [name for name in folders[:50] if find_runs(open_store(f"{store.url}/{name}"))]
-    if jobs:
-        return f"It holds jobs; use one of them, such as {store.url}/{jobs[-1]}."
+        return posixpath.dirname(store.url)
+    return store.url if find_runs(store) else None
+
+
+def _pointer(store: Store) -> str:
+    if (job := enclosing_job(store)) not in (None, store.url):
+        return f"It is one process's folder; use {job}."
+    for name in store.folders()[:50]:
+        with contextlib.suppress(OSError):
+            if find_runs(open_store(job := posixpath.join(store.url, name))):
+                return f"It holds jobs; use one of them, such as {job}."
     return "Give the path <output_dir>/<name> of a job that has started."

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from flax_profiling._log.layout import Event
+from flax_profiling._log.layout import Event, loss_key
 from flax_profiling._log.reader import RunLog
 
 
@@ -15,6 +15,27 @@ def surviving_rows(log: RunLog) -> Iterator[tuple[int, dict[str, float]]]:
         limit = min(starts[index + 1 :], default=math.inf)
         for record in log.records("metrics", attempt):
             yield from (row for row in rows_of(record) if row[0] <= limit)
+
+
+def recent_rows(log: RunLog) -> list[tuple[int, dict[str, float]]]:
+    """The last surviving rows, read from the end of the log alone."""
+    limit = math.inf
+    for attempt in reversed(log.attempts):
+        records = log.last_records("metrics", attempt)
+        if rows := [row for record in records for row in rows_of(record) if row[0] <= limit]:
+            return rows
+        if attempt != log.attempts[0]:
+            limit = min(limit, _start_step(log, attempt))
+    return []
+
+
+def last_loss(rows: list[tuple[int, dict[str, float]]]) -> float | None:
+    key = loss_key(dict.fromkeys(key for _, scalars in rows for key in scalars))
+    return None if key is None else last_value(rows, key)
+
+
+def last_value(rows: list[tuple[int, dict[str, float]]], key: str) -> float | None:
+    return next((scalars[key] for _, scalars in reversed(rows) if key in scalars), None)
 
 
 def rows_of(record: Event) -> list[tuple[int, dict[str, float]]]:
@@ -32,5 +53,5 @@ def _start_step(log: RunLog, attempt: int) -> float:
     events = itertools.takewhile(lambda e: e["type"] != "step", log.records("events", attempt))
     for event in events:
         if event["type"] == "start" and isinstance(event.get("step"), int):
-            return float(event["step"])
+            return int(event["step"])
     return math.inf

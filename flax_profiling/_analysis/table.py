@@ -1,6 +1,6 @@
-"""Durations and the goodput breakdown as plain text."""
+"""Durations, tables and the goodput breakdown as plain text."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -14,6 +14,35 @@ def duration(seconds: float) -> str:
 def printable(text: object) -> str:
     """Users' text, with the characters that would drive a terminal written out."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def shorten(text: object, limit: int) -> str:
+    """Cuts the middle, since long names tend to differ at either end."""
+    text, half = str(text), (limit - 3) // 2
+    return text if len(text) <= limit else f"{text[:half]}...{text[-half:]}"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def columns(rows: Iterable[Sequence[object]], align: str, indent: str = "  ") -> str:
+    """A table of users' text. `align` has a `<` or a `>` for each column."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+
+    def pad(cell: str, width: int, side: str) -> str:
+        return f"{cell:{side}{width + len(cell) - _width(cell)}}"
+
+    return "\n".join((indent + "  ".join(map(pad, row, widths, align))).rstrip() for row in cells)
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def goodput_table(goodput: Mapping[str, Any]) -> str:

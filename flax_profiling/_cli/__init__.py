@@ -1,0 +1,1 @@
+"""The `flax-profiling` command. Each subcommand is a module with `run(options) -> int`."""

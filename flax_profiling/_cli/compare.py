@@ -1,0 +1,73 @@
+"""`flax-profiling compare`."""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import Any
+
+from flax_profiling._analysis.compare import compare, measure
+from flax_profiling._analysis.table import duration, shorten
+from flax_profiling._cli.output import print_json, say, section
+from flax_profiling._job import load_job
+
+_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "step_time_seconds": ("step time, median", duration),
+    "p95_step_time_seconds": ("step time, p95", duration),
+    "data_wait_per_step_seconds": ("data wait a step", duration),
+    "steps_per_second": ("steps/s, with data wait", "{:,.2f}".format),
+    "per_device_tokens_per_second": ("tokens/s a device", "{:,.0f}".format),
+    "compile_seconds": ("compile time", duration),
+    "goodput": ("goodput", "{:.1%}".format),
+}
+_SETTINGS = {"config": "Config", "versions": "Versions", "flags": "XLA flags", "devices": "Devices"}
+
+
+def run(options: argparse.Namespace) -> int:
+    jobs = load_job(options.base), load_job(options.new)
+    base, new = (measure(*job._open()) for job in jobs)
+    result = compare(base, new, options.threshold)
+    if options.json:
+        print_json(result)
+    else:
+        _print(result)
+    return int(result["regression"])
+
+
+def _print(result: dict[str, Any]) -> None:
+    base, new = result["base"], result["new"]
+    say(result["message"])
+    rows = [(key, base[key], new[key], "") for key in ("name", "status", "step")]
+    for key, (label, show) in _FIGURES.items():
+        if base[key] is not None or new[key] is not None:
+            rows.append((label, *_pair(base[key], new[key], show)))
+    section("Jobs", ("", "base", "new", "change"), rows, "<>>>")
+
+    for table, label in (("ops", "name"), ("modules", "path")):
+        changed = [
+            (shorten(row[label], 60), *_pair(row["base_us"], row["new_us"], _microseconds))
+            for row in result[table]
+        ]
+        title = f"{table.capitalize()} that changed most, for each step and device"
+        section(title, ("", "base", "new", "change"), changed, "<>>>")
+
+    for part, title in _SETTINGS.items():
+        entries = [
+            (entry["key"], _setting(entry, "base"), _setting(entry, "new"))
+            for entry in result["differences"][part]
+        ]
+        section(title, ("", "base", "new"), entries, "<<<")
+    if not any(result["differences"].values()):
+        print("\nConfig, versions, XLA flags and devices are the same.")
+
+
+def _pair(base: Any, new: Any, show: Callable[[float], str]) -> tuple[str, str, str]:
+    change = f"{new / base - 1:+.1%}" if base and new is not None else ""
+    return "-" if base is None else show(base), "-" if new is None else show(new), change
+
+
+def _microseconds(value: float) -> str:
+    return duration(value / 1e6)
+
+
+def _setting(entry: dict[str, Any], side: str) -> str:
+    return shorten(json.dumps(entry[side], ensure_ascii=False), 60) if side in entry else "(unset)"

@@ -1,0 +1,127 @@
+"""Parses the command line, runs one command, and turns its errors into one line."""
+
+import argparse
+import importlib
+import io
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from flax_profiling._analysis.table import printable
+from flax_profiling._errors import describe
+
+# 1 is kept for a regression, so that CI never takes a wrong path for one.
+_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
+_JOB = "a job folder, <output_dir>/<name>, local or gs://"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            options = _parser().parse_args(argv)
+            return int(importlib.import_module(f"{__package__}.{options.module}").run(options))
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except (OSError, ValueError, ImportError) as error:
+        message = str(error)
+    except Exception as error:
+        message = f"Cannot read the job, which may be damaged or out of reach: {describe(error)}"
+    print(f"flax-profiling: {printable(message)}", file=sys.stderr)
+    return _ERROR
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_ERROR, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="flax-profiling",
+        description="Shows how training jobs went, finished or still running.",
+        epilog="Exit code: 0 done, 1 compare found a regression, 2 an error.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", title="commands")
+
+    def add(name: str, text: str, json: bool = True, module: str = "") -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        command.set_defaults(module=module or name)
+        if json:
+            command.add_argument("--json", action="store_true", help="print JSON")
+        return command
+
+    command = add("list", "list the jobs in a folder, by group", module="listing")
+    command.add_argument(
+        "directory", metavar="DIR", nargs="?", default="runs", help="default: runs"
+    )
+
+    command = add("summary", "show a job's goodput, attempts, captures and findings")
+    command.add_argument("job", metavar="JOB", help=_JOB)
+
+    command = add("compare", "compare two jobs, and exit 1 if the new one's steps are slower")
+    command.add_argument("base", metavar="BASE", help=_JOB)
+    command.add_argument("new", metavar="NEW", help=_JOB)
+    command.add_argument(
+        "--threshold",
+        type=_threshold,
+        default=0.05,
+        help="the slowdown that is still accepted; 5%%, 5 and 0.05 all mean the default",
+    )
+
+    command = add("report", "write a job's report, one HTML file that works offline", json=False)
+    command.add_argument("job", metavar="JOB", help=_JOB)
+    command.add_argument("-o", "--output", metavar="FILE", help="default: <name>-report.html")
+
+    command = add("trace", "show the top ops and modules of a capture")
+    command.add_argument(
+        "paths",
+        metavar="FILE_OR_JOB",
+        nargs="+",
+        help="a job, a capture folder or .xplane.pb files",
+    )
+    command.add_argument(
+        "--step", type=_whole(1), metavar="N", help="the job's capture of this step, not its latest"
+    )
+
+    command = add("capture", "ask a running job for a capture", json=False)
+    command.add_argument("job", metavar="JOB", help=_JOB)
+    command.add_argument("--steps", type=_whole(1), default=5, metavar="N", help="default: 5")
+    command.add_argument("--all-processes", action="store_true", help="default: process 0 alone")
+
+    command = add("view", "serve a job in TensorBoard or xprof, on loopback", json=False)
+    command.add_argument("job", metavar="JOB", help=_JOB)
+    command.add_argument(
+        "--tool", choices=("tensorboard", "xprof"), help="default: the first that is installed"
+    )
+    command.add_argument("--port", type=_whole(1, 65535), help="default: 6006, or a free one")
+    return parser
+
+
+def _whole(low: int, high: float = math.inf) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if text.isdecimal() and low <= int(text) <= high:
+            return int(text)
+        bounds = f"from {low}" + (f" to {high}" if high < math.inf else "")
+        raise argparse.ArgumentTypeError(f"expected a whole number {bounds}, but got {text!r}")
+
+    return parse
+
+
+def _threshold(text: str) -> float:
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a percentage such as 5%, but got {text!r}")
+    return number / 100 if text.endswith("%") or number >= 1 else number

@@ -1,0 +1,32 @@
+"""What the commands print with. Users' text passes through `printable` on every path."""
+
+import json
+import shutil
+import sys
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from flax_profiling._analysis.table import columns, printable
+
+
+def print_json(value: Any) -> None:
+    """NaN and infinity become the strings that the log uses for them."""
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=str), indent=2))
+
+
+def say(text: str, indent: str = "") -> None:
+    """Wraps for a terminal only, so that a sentence in a log can be searched for."""
+    lines = [printable(text)]
+    if sys.stdout.isatty():
+        width = max(40, min(100, shutil.get_terminal_size().columns) - len(indent))
+        lines = textwrap.wrap(lines[0], width, break_long_words=False, break_on_hyphens=False)
+    print("\n".join(indent + line for line in lines))
+
+
+def section(
+    title: str, header: Sequence[str], rows: Sequence[Sequence[object]], align: str
+) -> None:
+    """Prints nothing if there are no rows."""
+    if rows:
+        print(f"\n{printable(title)}\n{columns([header, *rows], align)}")

@@ -1,0 +1,77 @@
+"""`flax-profiling summary`."""
+
+import argparse
+from typing import Any
+
+from flax_profiling._analysis.table import counted, duration, goodput_table, shorten
+from flax_profiling._analysis.verdict import attempt_steps, finding_place, verdict
+from flax_profiling._cli.output import print_json, say, section
+from flax_profiling._job import load_job
+
+_MAX_ROWS = 20
+
+
+def run(options: argparse.Namespace) -> int:
+    summary = load_job(options.job).summary()
+    if options.json:
+        print_json(summary)
+        return 0
+    group = "" if summary["group"] == summary["name"] else f", in group {summary['group']}"
+    processes = counted(len(summary["processes"]), "process", "processes")
+    say(f"{summary['name']} ({summary['status']}, {processes}{group})")
+    words = verdict(summary)
+    for sentence in (words.headline, *words.details):
+        say(sentence)
+    print()
+    if (times := summary["step_time_seconds"])["median"] is not None:
+        say(f"Step time {duration(times['median'])} (median), {duration(times['p95'])} (p95)")
+    print(goodput_table(summary["goodput"]))
+    _findings(summary["findings"], len(summary["processes"]))
+    _attempts(summary["history"])
+    _captures(summary["captures"])
+    return 0
+
+
+def _findings(findings: list[dict[str, Any]], processes: int) -> None:
+    if findings:
+        print(f"\nFindings, costliest first{_cut(findings, 'first')}")
+    for finding in findings[:_MAX_ROWS]:
+        cost = f"cost {duration(finding['cost_seconds'])}" if finding["cost_seconds"] else ""
+        facts = filter(None, (finding["kind"], finding_place(finding, processes), cost))
+        say(", ".join(facts), "  ")
+        say(f"{finding['message']} {finding.get('advice', '')}".rstrip(), "    ")
+
+
+def _attempts(history: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            attempt["attempt"],
+            attempt["status"],
+            attempt_steps(attempt),
+            attempt["lost_steps"],
+            duration(attempt["end_time"] - attempt["start_time"]),
+            shorten(attempt["error"] or attempt["stop_reason"] or "", 80),
+        )
+        for attempt in history[-_MAX_ROWS:]
+    ]
+    header = ("#", "status", "steps", "lost steps", "time", "ended by")
+    section(f"Attempts{_cut(history, 'last')}", header, rows, "><>>><")
+
+
+def _captures(captures: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            f"{capture['first_step']}-{capture.get('last_step')}",
+            capture.get("trigger", ""),
+            len(capture["files"]),
+            next(iter(capture["files"]), "").rpartition("/")[0],
+        )
+        for capture in captures[-_MAX_ROWS:]
+    ]
+    header = ("steps", "trigger", "files", "folder")
+    section(f"Captures{_cut(captures, 'last')}", header, rows, "><><")
+
+
+def _cut(rows: list[Any], which: str) -> str:
+    whole = len(rows) <= _MAX_ROWS
+    return "" if whole else f" (the {which} {_MAX_ROWS} of {len(rows)}; --json has all)"

@@ -1,0 +1,101 @@
+// One lane a process. A cell is [start, end, category, share, category, share, ...].
+(() => {
+  const { lanes, attempts, categories } = data;
+  const end = attempts.at(-1)?.end;
+  if (!end || !lanes.length) return;
+  const laneHeight = lanes.length === 1 ? 56 : lanes.length <= 4 ? 34 : 20;
+  const gap = 4;
+  const labelled = lanes.length > 1;
+
+  function* parts(cell) {
+    for (let i = 2; i < cell.length; i += 2) yield [cell[i], cell[i + 1]];
+  }
+
+  // Cells narrower than a pixel are averaged, so that no category hides behind its neighbour.
+  function pixelColumns(cells, { min, max }, count) {
+    const columns = Array.from({ length: count }, () => new Float32Array(categories.length));
+    for (const cell of cells) {
+      const [from, to] = cell.slice(0, 2).map((time) => ((time - min) / (max - min)) * count);
+      for (let x = Math.max(0, Math.floor(from)); x < Math.min(count, to); x++) {
+        const covered = Math.min(to, x + 1) - Math.max(from, x);
+        for (const [category, share] of parts(cell)) columns[x][category] += covered * share;
+      }
+    }
+    return columns;
+  }
+
+  function drawLanes(plot) {
+    const fills = categories.map(({ style }) => colour(style));
+    drawOn(plot, (ctx, width) => {
+      const pixel = 1 / uPlot.pxRatio;
+      lanes.forEach((lane, row) => {
+        pixelColumns(lane.cells, plot.scales.x, Math.round(width / pixel)).forEach((shares, x) => {
+          let y = (row + 1) * laneHeight - gap;
+          shares.forEach((share, category) => {
+            if (!share) return;
+            const height = share * (laneHeight - gap);
+            ctx.fillStyle = fills[category];
+            ctx.fillRect(x * pixel, (y -= height), pixel, height);
+          });
+        });
+        if (!labelled) return;
+        ctx.fillStyle = colour("muted");
+        ctx.textAlign = "right";
+        ctx.textBaseline = "middle";
+        ctx.fillText(`process ${lane.index}`, -8, (row + 0.5) * laneHeight - gap / 2);
+      });
+    });
+  }
+
+  function drawAttempts(plot) {
+    drawOn(plot, (ctx, width, height) => {
+      ctx.textAlign = "left";
+      ctx.textBaseline = "middle";
+      attempts.forEach((attempt, index) => {
+        const from = plot.valToPos(attempt.start, "x");
+        const to = Math.min(width, plot.valToPos(attempts[index + 1]?.start ?? end, "x"));
+        const x = Math.max(0, from);
+        ctx.fillStyle = colour("muted");
+        if (from >= 0 && from <= width) ctx.fillRect(Math.round(from), -16, 1, height + 16 - gap);
+        const labels = [`attempt ${attempt.number}: ${attempt.status}`, `#${attempt.number}`];
+        const label = labels.find((text) => ctx.measureText(text).width + 8 < to - x);
+        if (label) ctx.fillText(label, x + 5, -9);
+      });
+    });
+  }
+
+  function describe(plot) {
+    const time = plot.posToVal(plot.cursor.left, "x");
+    const lane = lanes[Math.floor(plot.cursor.top / laneHeight)];
+    const cell = lane?.cells.find(([from, to]) => from <= time && time <= to);
+    if (!cell) return showTip(plot, []);
+    const attempt = attempts.findLast(({ start }) => start <= time);
+    showTip(plot, [
+      [`${lane.name}, attempt ${attempt.number}, at ${duration(time)}`],
+      ...[...parts(cell)].map(([index, share]) => {
+        const { name, style } = categories[index];
+        const part = share < 1 ? ` (${digits(100 * share, 3)}%)` : "";
+        return [`${name}: ${duration(share * (cell[1] - cell[0]))}${part}`, style];
+      }),
+    ]);
+  }
+
+  const fractions = [1e-4, 1e-3, 1e-2, 0.1].flatMap((power) => [power, 2 * power, 5 * power]);
+  const multiples = [[1, 1, 2, 5, 10, 30], [60, 1, 2, 5, 10, 30], [3600, 1, 2, 6, 12], [86400, 1, 2, 5, 10, 50, 200]];
+  const incrs = fractions.concat(multiples.flatMap(([unit, ...counts]) => counts.map((n) => n * unit)));
+
+  function tickLabels(plot, ticks) {
+    const [name, size] = unitOf(Math.max(Math.min(end, 1), 2 * (ticks[1] - ticks[0]) || 0));
+    return ticks.map((time) => (time ? `${digits(time / size, 10)} ${name}` : "0"));
+  }
+
+  mount("timeline", {
+    height: lanes.length * laneHeight + 46,
+    padding: [20, 18, 0, labelled ? 88 : 4],
+    scales: { x: { time: false }, y: { range: [0, 1] } },
+    axes: [axis({ size: 26, space: 80, incrs, values: tickLabels, grid: { show: false } }), { show: false }],
+    series: [{}, { show: false }],
+    cursor: { y: false, points: { show: false } },
+    hooks: { draw: [drawLanes, drawAttempts], setCursor: [describe] },
+  }, [[0, end], [null, null]]);
+})();
