@@ -9,6 +9,7 @@ from flax_profiling._engine import environment, hooks
 from flax_profiling._engine.callback import Callback
 from flax_profiling._engine.run import Batches, Run
 from flax_profiling._engine.settings import checked_settings
+from flax_profiling._job import notebook_html
 from flax_profiling._storage.store import Location
 
 
@@ -20,6 +21,9 @@ class FitResult:
     step: int
     stop_reason: str
     directory: str
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self.directory)
 
 
 class Trainer:
