@@ -38,7 +38,9 @@ import json, sys, time
 from flax_profiling import load_job
 start = time.perf_counter()
 summary = load_job(sys.argv[1]).summary()
-print(json.dumps([time.perf_counter() - start, summary["step"], len(summary["findings"])]))
+seconds = time.perf_counter() - start
+findings = sum(finding.get("process_count", 1) for finding in summary["findings"])
+print(json.dumps([seconds, summary["step"], findings]))
 """
 
 
