@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._callbacks.checkpoint.callback import CheckpointCallback
 from helpers import At, fit, strict_json_lines, summary, tiny_step, wait_until, warnings_in
 
 
@@ -33,13 +32,13 @@ def commits(result, attempt=1):
 
 
 def test_a_last_step_that_is_periodic_is_saved_once_and_no_tmp_folder_stays(tmp_path):
-    result = fit(tmp_path, CheckpointCallback(every=2, keep=2), max_steps=6)
+    result = fit(tmp_path, fp.CheckpointCallback(every=2, keep=2), max_steps=6)
     assert commits(result) == [("checkpoint", 2), ("checkpoint", 4), ("checkpoint", 6)]
     assert saved(tmp_path) == ["4", "6"]
 
 
 def test_a_rerun_resumes_with_its_data_and_counts_the_time(tmp_path, caplog):
-    callback, seen = CheckpointCallback(every=2, keep=None), []
+    callback, seen = fp.CheckpointCallback(every=2, keep=None), []
 
     def step_fn(state, batch):
         seen.append(batch)
@@ -57,14 +56,14 @@ def test_a_rerun_resumes_with_its_data_and_counts_the_time(tmp_path, caplog):
 
 def test_data_that_cannot_resume_gets_a_warning_and_a_finished_job_saves_nothing(tmp_path, caplog):
     for last in (1, 2, 2):
-        result = fit(tmp_path, CheckpointCallback(), max_steps=last)
+        result = fit(tmp_path, fp.CheckpointCallback(), max_steps=last)
     first, second = warnings_in(caplog)
     assert "its data starts from the beginning" in first and "at step 2 already" in second
     assert (result.state, commits(result, 3)) == (2, [("restored", 2)])
 
 
 def test_a_job_with_no_name_is_told_that_it_cannot_resume(tmp_path, caplog):
-    fit(tmp_path, CheckpointCallback(), name=None, max_steps=1)
+    fit(tmp_path, fp.CheckpointCallback(), name=None, max_steps=1)
     assert ["Pass name=" in warning for warning in warnings_in(caplog)] == [True]
 
 
@@ -74,7 +73,7 @@ def test_every_seconds_counts_from_the_last_save(tmp_path):
         start = session.now()
         session.now = lambda: start + 100 * (session.step - 1)
 
-    callback = CheckpointCallback(every=5, every_seconds=250, keep=None)
+    callback = fp.CheckpointCallback(every=5, every_seconds=250, keep=None)
     fit(tmp_path, callback, At(1, stop_the_clock), max_steps=9)
     assert saved(tmp_path) == ["4", "5", "8", "9"]
 
@@ -85,34 +84,36 @@ def test_an_exception_lets_the_running_save_finish_and_starts_none(tmp_path, err
         raise error
 
     with pytest.raises(error):
-        fit(tmp_path, At(3, fail), CheckpointCallback(every=2), max_steps=9)
+        fit(tmp_path, At(3, fail), fp.CheckpointCallback(every=2), max_steps=9)
     assert saved(tmp_path) == ["2"]
 
 
 def test_a_stop_and_the_end_of_the_data_are_saved(tmp_path):
-    fit(tmp_path, CheckpointCallback(), At(2, lambda run: run.request_stop()))
-    fit(tmp_path, CheckpointCallback(), batches=lambda done: range(done, 3))
+    fit(tmp_path, fp.CheckpointCallback(), At(2, lambda run: run.request_stop()))
+    fit(tmp_path, fp.CheckpointCallback(), batches=lambda done: range(done, 3))
     assert saved(tmp_path) == ["2", "3"]
 
 
 def test_nothing_is_saved_from_a_bad_step_on(tmp_path):
     spoil = At(4, lambda run: setattr(run._session, "first_bad_step", 4))
-    fit(tmp_path, CheckpointCallback(every=2), spoil, max_steps=5)
+    fit(tmp_path, fp.CheckpointCallback(every=2), spoil, max_steps=5)
     assert saved(tmp_path) == ["2"]
 
 
 def test_start_step_below_a_checkpoint_is_refused_and_at_it_skips_the_restore(tmp_path):
-    fit(tmp_path, CheckpointCallback(every=2), max_steps=4)
+    fit(tmp_path, fp.CheckpointCallback(every=2), max_steps=4)
     with pytest.raises(FileExistsError, match="start_step=3 is below the checkpoint of step 4"):
-        fit(tmp_path, CheckpointCallback(), start_step=3, max_steps=9)
+        fit(tmp_path, fp.CheckpointCallback(), start_step=3, max_steps=9)
     assert (saved(tmp_path), summary(tmp_path / "job")["step"]) == (["2", "4"], 4)
-    result = fit(tmp_path, CheckpointCallback(), state=jnp.float32(40), start_step=4, max_steps=5)
+    result = fit(
+        tmp_path, fp.CheckpointCallback(), state=jnp.float32(40), start_step=4, max_steps=5
+    )
     assert (result.state, saved(tmp_path)) == (41, ["2", "4", "5"])
 
 
 def own_loop(tmp_path, restore=True, report=True, after=lambda state: None):
     state = jnp.float32(0)
-    with fp.Run(name="job", output_dir=tmp_path, callbacks=[CheckpointCallback()]) as run:
+    with fp.Run(name="job", output_dir=tmp_path, callbacks=[fp.CheckpointCallback()]) as run:
         state = run.restore(state) if restore else state
         for _ in range(2):
             with run.step() as step:
@@ -144,8 +145,8 @@ def test_a_state_that_was_donated_after_its_report_is_named(tmp_path):
 def test_a_save_that_fails_in_the_background_is_raised(tmp_path, goes_on):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     state = np.random.default_rng(0).random(200_000)
-    callback = CheckpointCallback(keep=1, every=2)
-    fit(tmp_path, CheckpointCallback(), step_fn=lambda s, _: (s, {}), state=state, max_steps=1)
+    callback = fp.CheckpointCallback(keep=1, every=2)
+    fit(tmp_path, fp.CheckpointCallback(), step_fn=lambda s, _: (s, {}), state=state, max_steps=1)
 
     def batches(done):
         yield 0
@@ -167,32 +168,32 @@ def test_a_save_that_fails_in_the_background_is_raised(tmp_path, goes_on):
 
 
 def test_half_written_checkpoints_are_passed_over_then_replaced_or_removed(tmp_path):
-    fit(tmp_path, CheckpointCallback(), max_steps=2)
+    fit(tmp_path, fp.CheckpointCallback(), max_steps=2)
     folder = tmp_path / "job/checkpoints"
     for step in (3, 7):
         shutil.copytree(folder / "2", folder / f"{step}.orbax-checkpoint-tmp")
     (folder / "best").mkdir()
-    assert fit(tmp_path, CheckpointCallback(), max_steps=3).state == 3
+    assert fit(tmp_path, fp.CheckpointCallback(), max_steps=3).state == 3
     assert saved(tmp_path) == ["2", "3", "best"]
 
 
 @pytest.mark.parametrize("pattern", ["*", "_METADATA", "d/*"])
 def test_a_damaged_checkpoint_is_named_and_kept(tmp_path, pattern):
-    fit(tmp_path, CheckpointCallback(every=1), max_steps=2)
+    fit(tmp_path, fp.CheckpointCallback(every=1), max_steps=2)
     newest = tmp_path / "job/checkpoints/2"
     for path in filter(os.path.isfile, newest.rglob(pattern)):
         path.write_bytes(b"\0")
     with pytest.raises(OSError, match=f"Cannot read the checkpoint {newest}.*goes on from step 1"):
-        fit(tmp_path, CheckpointCallback(keep=1), max_steps=3)
+        fit(tmp_path, fp.CheckpointCallback(keep=1), max_steps=3)
     assert saved(tmp_path) == ["1", "2"]
     newest.rename(tmp_path / "damaged")
-    assert fit(tmp_path, CheckpointCallback(), max_steps=3).state == 3
+    assert fit(tmp_path, fp.CheckpointCallback(), max_steps=3).state == 3
 
 
 def test_checkpoints_work_inside_a_running_event_loop_and_an_odd_folder(tmp_path):
     async def cell():
         folder = tmp_path / "my runs ü?#%41"
-        return [fit(folder, CheckpointCallback(every=1), max_steps=n).state for n in (2, 3)]
+        return [fit(folder, fp.CheckpointCallback(every=1), max_steps=n).state for n in (2, 3)]
 
     assert asyncio.run(cell()) == [2, 3]
 
@@ -200,9 +201,9 @@ def test_checkpoints_work_inside_a_running_event_loop_and_an_odd_folder(tmp_path
 @pytest.mark.parametrize("option", [{"every": 0}, {"every_seconds": -1}, {"keep": 0}])
 def test_bad_options_are_named(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
-        CheckpointCallback(**option)
+        fp.CheckpointCallback(**option)
 
 
 def test_orbax_is_not_imported_before_a_run_begins():
-    code = f"import sys, {CheckpointCallback.__module__} as m; m.CheckpointCallback(); "
+    code = "import sys, flax_profiling as fp; fp.CheckpointCallback(); "
     subprocess.run([sys.executable, "-c", code + "assert 'orbax' not in sys.modules"], check=True)

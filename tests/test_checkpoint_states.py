@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 
-from flax_profiling._callbacks.checkpoint.callback import CheckpointCallback
+import flax_profiling as fp
 from helpers import fit, warnings_in
 
 
@@ -21,7 +21,7 @@ def batches(done):
 
 
 def train(folder, step_fn, state, max_steps, **options):
-    saving = CheckpointCallback(**options)
+    saving = fp.CheckpointCallback(**options)
     return fit(folder, saving, step_fn=step_fn, state=state, batches=batches, max_steps=max_steps)
 
 

@@ -16,7 +16,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 import flax_profiling as fp
 import processes
 from flax_profiling._callbacks.checkpoint import folder as checkpoint_folder
-from flax_profiling._callbacks.checkpoint.callback import CheckpointCallback
 from flax_profiling._engine import private_jax
 from helpers import At, ListSink, findings, fit, summary, traced_steps
 
@@ -102,27 +101,32 @@ def many_fits(folder):
     together(folder, "first", fp.ProfileCallback(num_steps=1), max_steps=2)
 
     stop = At(3, on(1, lambda run: run.request_stop("enough")))
-    seen["stop"] = ending(together(folder, "stop", stop, CheckpointCallback(), batches=slowly))
+    seen["stop"] = ending(together(folder, "stop", stop, fp.CheckpointCallback(), batches=slowly))
 
-    timed = CheckpointCallback(every_seconds=1e6 if index else 0.01, keep=None)
+    timed = fp.CheckpointCallback(every_seconds=1e6 if index else 0.01, keep=None)
     two = on(0, lambda run: len(timed._archive._folder.steps()) > 1 and run.request_stop())
     watch = type("Watch", (fp.Callback,), {"on_step_end": lambda self, run, step: two(run)})
     seen["timed"] = ending(together(folder, "timed", timed, watch(), batches=slowly))
 
     bad = At(3, on(1, lambda run: setattr(run._session, "first_bad_step", 3)))
-    together(folder, "bad", CheckpointCallback(every=2), bad, max_steps=4)
+    together(folder, "bad", fp.CheckpointCallback(every=2), bad, max_steps=4)
 
     for last in (2, 3):
         own = {"position": 2**40 + index, "own_key": jax.random.key(index)} if last == 2 else {}
         state = {"position": 0, "own_key": jax.random.key(9), **own}
         step_fn = lambda state, _: (state, {})  # noqa: E731
         state = fit(
-            folder, CheckpointCallback(), name="own", step_fn=step_fn, state=state, max_steps=last
+            folder,
+            fp.CheckpointCallback(),
+            name="own",
+            step_fn=step_fn,
+            state=state,
+            max_steps=last,
         ).state
     seen["own"] = [state["position"], jax.random.key_data(state["own_key"]).tolist()]
     for last in (2, 3):
         options = {"step_fn": mixed_step, "state": mixed_state(), "max_steps": last}
-        state = fit(folder, CheckpointCallback(), name="mixed", **options).state
+        state = fit(folder, fp.CheckpointCallback(), name="mixed", **options).state
     seen["mixed"] = [float(state["weights"].sum()), int(state["count"]), state["python"]]
 
     # Process 1 loses its disk between the two attempts.
@@ -133,25 +137,27 @@ def many_fits(folder):
     together(disk, "apart", note, fp.ProfileCallback(skip_first=0), start_step=1, max_steps=2)
     seen["attempts"] = attempts
     checkpoint_folder._VISIBLE_SECONDS = 0
-    seen["unshared"] = failure(together, disk, "unshared", CheckpointCallback(), max_steps=1)
+    seen["unshared"] = failure(together, disk, "unshared", fp.CheckpointCallback(), max_steps=1)
 
     seen["names"] = failure(together, folder, f"name{index}", max_steps=1)
     seen["starts"] = failure(together, folder, "starts", start_step=index, max_steps=3)
     seen["unwritable"] = failure(together, os.devnull if index else folder, "x", max_steps=1)
     seen["window"] = failure(together, folder, "window", fp.ProfileCallback(), max_steps=1)
     fail = At(3, on(1, lambda run: 1 / 0))
-    seen["error"] = failure(fit, folder, fail, CheckpointCallback(), name="error", batches=slowly)
+    seen["error"] = failure(
+        fit, folder, fail, fp.CheckpointCallback(), name="error", batches=slowly
+    )
     seen["uneven"] = failure(
-        fit, folder, CheckpointCallback(), name="uneven", batches=range(2 + index)
+        fit, folder, fp.CheckpointCallback(), name="uneven", batches=range(2 + index)
     )
 
     real, private_jax.coordination_client = private_jax.coordination_client, lambda: None
-    result = together(folder, None, stop, CheckpointCallback(), batches=slowly)
+    result = together(folder, None, stop, fp.CheckpointCallback(), batches=slowly)
     seen["fallback"] = [*ending(result), result.directory]
     private_jax.coordination_client = real
 
     def preempted(name, *callbacks):
-        return ending(together(folder, name, CheckpointCallback(), *callbacks, batches=slowly))
+        return ending(together(folder, name, fp.CheckpointCallback(), *callbacks, batches=slowly))
 
     evaluate = fp.EvalCallback(lambda state: None if index else terminate(), every=4)
     seen["in_eval"] = preempted("in_eval", evaluate)
@@ -235,12 +241,12 @@ def test_host_local_leaves_resume_also_where_processes_differ(seen):
 
 def test_four_devices_restore_onto_one_unless_leaves_belong_to_processes(seen, folder):
     options = {"step_fn": mixed_step, "state": mixed_state(), "max_steps": 4}
-    state = fit(folder, CheckpointCallback(), name="mixed", **options).state
+    state = fit(folder, fp.CheckpointCallback(), name="mixed", **options).state
     assert state["weights"].tolist() == list(range(4, 12))
     assert state["weights"].sharding == mixed_state()["weights"].sharding
     own = {"position": 0, "own_key": jax.random.key(0)}
     with pytest.raises(ValueError, match="position has a value for each of 2 processes"):
-        fit(folder, CheckpointCallback(), name="own", state=own)
+        fit(folder, fp.CheckpointCallback(), name="own", state=own)
 
 
 def test_disks_that_are_not_shared_agree_on_the_attempt_but_take_no_checkpoints(seen, folder):

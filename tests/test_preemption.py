@@ -10,10 +10,9 @@ import warnings
 
 import jax.numpy as jnp
 import pytest
-from helpers import At, fit, summary, tiny_step, warnings_in
 
 import flax_profiling as fp
-from flax_profiling._callbacks.checkpoint.callback import CheckpointCallback
+from helpers import At, fit, summary, tiny_step, warnings_in
 
 
 @pytest.fixture(autouse=True)
@@ -35,11 +34,11 @@ def saved(tmp_path):
 
 def test_sigterm_saves_and_stops_and_the_users_handler_runs_and_stays(tmp_path, heard):
     mine = signal.getsignal(signal.SIGTERM)
-    result = fit(tmp_path, CheckpointCallback(), At(3, terminate), max_steps=9)
+    result = fit(tmp_path, fp.CheckpointCallback(), At(3, terminate), max_steps=9)
     assert (result.stop_reason, result.step, saved(tmp_path)) == ("preempted", 3, ["3"])
     assert summary(result)["status"] == "preempted"
     assert heard == [signal.SIGTERM] and signal.getsignal(signal.SIGTERM) is mine
-    result = fit(tmp_path, CheckpointCallback(), max_steps=9)
+    result = fit(tmp_path, fp.CheckpointCallback(), max_steps=9)
     assert (result.stop_reason, result.state) == ("max_steps", 9)
 
 
@@ -49,7 +48,7 @@ class Begin(fp.Callback):
 
 
 def test_a_signal_during_start_up_stops_before_the_first_step(tmp_path):
-    result = fit(tmp_path, Begin(terminate), CheckpointCallback(), max_steps=9)
+    result = fit(tmp_path, Begin(terminate), fp.CheckpointCallback(), max_steps=9)
     assert (result.stop_reason, result.step) == ("preempted", 0)
     assert not (tmp_path / "job/checkpoints").exists()
 
@@ -89,7 +88,7 @@ def test_a_handler_set_by_c_code_is_put_back(tmp_path):
 def test_a_loop_that_ignores_the_stop_is_ended_with_a_checkpoint(tmp_path):
     def loop():
         state = jnp.float32(0)
-        with fp.Run(name="job", output_dir=tmp_path, callbacks=[CheckpointCallback()]) as run:
+        with fp.Run(name="job", output_dir=tmp_path, callbacks=[fp.CheckpointCallback()]) as run:
             for _ in range(9):
                 with run.step() as step:
                     state, metrics = tiny_step(state, 0)

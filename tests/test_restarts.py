@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-import processes
 import pytest
-from helpers import fit, summary, tensorboard_scalars, traced_steps, wait_until
 from jax.sharding import NamedSharding, PartitionSpec
 
 import flax_profiling as fp
-from flax_profiling._callbacks.checkpoint.callback import CheckpointCallback
+import processes
+from helpers import fit, summary, tensorboard_scalars, traced_steps, wait_until
 
 pytest_plugins = ["gcs"]
 
@@ -61,7 +60,7 @@ def train_until_killed(folder, attempt, halt_after):
         time.sleep(300)
 
     callbacks = [
-        CheckpointCallback(every=10),
+        fp.CheckpointCallback(every=10),
         fp.MetricsCallback(),
         fp.GoodputCallback(),
         fp.ProfileCallback(at_steps=[12], num_steps=2),
@@ -118,7 +117,7 @@ def train_in_a_bucket(url, max_steps):
             yield batch
 
     callbacks = [
-        CheckpointCallback(every=4, keep=2),
+        fp.CheckpointCallback(every=4, keep=2),
         fp.MetricsCallback(),
         fp.ProfileCallback(num_steps=2, all_processes=True),
     ]
