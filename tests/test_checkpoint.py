@@ -22,10 +22,6 @@ def saved(tmp_path):
     return sorted(os.listdir(folder), key=lambda name: (len(name), name)) if folder.exists() else []
 
 
-def counting(done):
-    return itertools.count(done)
-
-
 def commits(result, attempt=1):
     events = strict_json_lines(f"{result.directory}/job-0/events-{attempt:04d}.jsonl")
     return [(e["type"], e["step"]) for e in events if e["type"] in ("checkpoint", "restored")]
@@ -45,7 +41,7 @@ def test_a_rerun_resumes_with_its_data_and_counts_the_time(tmp_path, caplog):
         return tiny_step(state, 0)
 
     for last in (5, 8):
-        result = fit(tmp_path, callback, step_fn=step_fn, batches=counting, max_steps=last)
+        result = fit(tmp_path, callback, step_fn=step_fn, batches=itertools.count, max_steps=last)
     assert (result.step, result.state, seen) == (8, 8, list(range(8)))
     assert commits(result, 2) == [("restored", 5), ("checkpoint", 6), ("checkpoint", 8)]
     assert saved(tmp_path) == ["2", "4", "5", "6", "8"]

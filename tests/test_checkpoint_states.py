@@ -66,6 +66,24 @@ def test_a_donated_train_state_resumes_exactly_without_a_compile(tmp_path):
     assert linen_step._cache_size() == compiled
 
 
+def test_a_counter_beside_sharded_weights_comes_back_on_their_mesh(tmp_path):
+    def state():
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+        sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+        return {"w": jax.device_put(jnp.ones(8), sharding), "step": 0, "key": jax.random.key(0)}
+
+    @jax.jit
+    def step_fn(state, batch):
+        key = jax.random.fold_in(state["key"], 1)
+        return {"w": state["w"] * 2, "step": state["step"] + 1, "key": key}, {}
+
+    train(tmp_path, step_fn, state(), 2)
+    step_fn.clear_cache()
+    result = train(tmp_path, step_fn, state(), 5)
+    assert step_fn._cache_size() == 1
+    assert bits(result.state) == bits(unbroken(step_fn, state(), 5))
+
+
 def test_plain_orbax_opens_what_was_saved_while_the_next_step_took_the_buffers(tmp_path):
     train(tmp_path, linen_step, linen_state(), 3, every=1)
     with ocp.CheckpointManager(tmp_path / "job/checkpoints") as manager:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 import time
@@ -163,6 +164,12 @@ def many_fits(folder):
     seen["in_eval"] = preempted("in_eval", evaluate)
     # JAX's sync fires only once, and its handler would swallow the next signal.
     seen["again"] = preempted("again", At(2, on(1, terminate)))
+
+    noise = spread(np.random.default_rng(0).random(1_000_000, np.float32), "data")
+    if index == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
+    options = {"step_fn": lambda state, _: (state, {}), "state": noise, "max_steps": 1}
+    seen["full"] = failure(fit, folder, fp.CheckpointCallback(), name="full", **options)
     return seen
 
 
@@ -269,6 +276,12 @@ def test_disks_that_are_not_shared_agree_on_the_attempt_but_take_no_checkpoints(
 def test_a_mistake_on_one_process_is_raised_on_all(seen, folder, name, first, second):
     assert first in seen[name][0] and second in seen[name][1]
     assert not (folder / name / "checkpoints").exists()
+
+
+def test_a_save_that_fails_on_one_process_is_raised_on_all_and_is_not_committed(seen, folder):
+    assert all("step 1 could not be saved" in error for error in seen["full"])
+    assert "Process 1 failed" in seen["full"][0]
+    assert os.listdir(folder / "full/checkpoints") == ["1.orbax-checkpoint-tmp"]
 
 
 def signal_before_the_run(folder):

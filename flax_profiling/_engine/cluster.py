@@ -14,7 +14,7 @@ import numpy as np
 
 from flax_profiling._engine import private_jax
 from flax_profiling._engine.board import Board, Departure
-from flax_profiling._errors import describe
+from flax_profiling._errors import describe, logger
 from flax_profiling._worker import spawn
 
 # A topic and a JSON value.
@@ -151,7 +151,12 @@ class ServiceCluster(Cluster):
             with self._state:
                 self._broken = True
                 self._state.notify_all()
-            if not (board.closed or (board.departure and board.departure.failed)):
+            if board.closed:
+                return
+            if board.departure and board.departure.failed:
+                # The loop raises this too, unless it is stuck in a collective with that process.
+                logger.warning("%s. This process cannot go on.", board.departure.message)
+            else:
                 self._on_failure(describe(error))
 
     def _settle(self) -> None:

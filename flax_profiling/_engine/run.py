@@ -232,7 +232,7 @@ class Run:
             yield batch
 
     def _open_data(self, session: Session, batches: Any) -> Iterator[Any]:
-        if callable(batches) and not hasattr(batches, "__iter__"):
+        if callable(batches) and not hasattr(type(batches), "__iter__"):
             batches = batches(session.step)
         elif 0 < session.step == session.start_step and self._settings.start_step is None:
             logger.warning(

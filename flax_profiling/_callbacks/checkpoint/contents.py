@@ -47,12 +47,12 @@ def to_write(state: Any, cluster: Cluster) -> tuple[Any, dict[str, Any]]:
         items[_ROWS] = ocp.args.PyTreeSave([_rows(local[name]) for name in differing])
     kinds = {name: leaves.kind_of(leaf) for name, leaf in named.items()}
     notes = {"kinds": kinds, _ROWS: differing, "process_count": cluster.count}
+    notes["on_mesh"] = [name for name, leaf in named.items() if leaves.is_scalar_on_mesh(leaf)]
     return ocp.args.Composite(**items), {_NOTES: notes}
 
 
 def read(checkpointer: Any, path: Any, state: Any) -> Any:
     tree = leaves.saved_form(state)
-    wanted = leaves.by_name(tree)
     try:
         metadata = checkpointer.metadata(path)
         notes = (metadata.custom_metadata or {}).get(_NOTES, {})
@@ -60,8 +60,10 @@ def read(checkpointer: Any, path: Any, state: Any) -> Any:
             stored = leaves.by_name(reader.handler.metadata(path / _STATE).tree)
     except Exception as error:
         raise Unreadable from error
-    _check_match(path, wanted, stored, notes)
+    _check_match(path, leaves.by_name(tree), stored, notes)
 
+    tree = leaves.with_scalars_on_mesh(tree, set(notes.get("on_mesh", ())))
+    wanted = leaves.by_name(tree)
     how = jax.tree.map(_how_to_read, tree)
     items = {_STATE: ocp.args.PyTreeRestore(tree, restore_args=how)}
     if differing := notes.get(_ROWS):

@@ -85,6 +85,26 @@ def placement(leaf: Any) -> jax.sharding.Sharding | None:
     return getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
 
 
+def is_scalar_on_mesh(leaf: Any) -> bool:
+    return _whole_mesh(leaf) is not None and leaf.shape == ()
+
+
+def with_scalars_on_mesh(tree: Any, names: set[str]) -> Any:
+    """Puts counters like `step=0` where the first step put them, which saves a second compile."""
+    meshes = {_whole_mesh(leaf) for leaf in jax.tree.leaves(tree)} - {None}
+    if len(meshes) != 1:
+        return tree
+    sharding = jax.sharding.NamedSharding(meshes.pop(), jax.sharding.PartitionSpec())
+
+    def placed(path: Any, leaf: Any) -> Any:
+        if name_of(path) not in names or placement(leaf) is not None:
+            return leaf
+        like = jax.eval_shape(lambda: leaf)
+        return jax.ShapeDtypeStruct((), like.dtype, sharding=sharding, weak_type=like.weak_type)
+
+    return jax.tree.map_with_path(placed, tree)
+
+
 def revived(value: Any, kind: str, like: Any) -> Any:
     """What was read, as the `kind` of leaf that was saved, placed as `like` is."""
     if isinstance(value, str):
@@ -101,6 +121,11 @@ def revived(value: Any, kind: str, like: Any) -> Any:
     if kind == "weak":
         value = _weakened(value)
     return value if sharding is None else jax.device_put(value, sharding)
+
+
+def _whole_mesh(leaf: Any) -> Any:
+    mesh = getattr(placement(leaf), "mesh", None)
+    return mesh if mesh is not None and mesh.size == jax.device_count() else None
 
 
 def _weakened(value: jax.Array) -> jax.Array:
