@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -282,6 +283,23 @@ def test_a_save_that_fails_on_one_process_is_raised_on_all_and_is_not_committed(
     assert all("step 1 could not be saved" in error for error in seen["full"])
     assert "Process 1 failed" in seen["full"][0]
     assert os.listdir(folder / "full/checkpoints") == ["1.orbax-checkpoint-tmp"]
+
+
+def beside_an_orbax_manager(folder):
+    manager = ocp.CheckpointManager(f"{folder}/theirs")
+
+    class PollsWithItsOwnIds(fp.Callback):
+        def on_step_begin(self, run, step):
+            manager.reached_preemption(0)
+            time.sleep(0.02)
+
+    callbacks = PollsWithItsOwnIds(), At(2, on(1, terminate))
+    return ending(together(folder, "job", *callbacks, max_steps=5000))
+
+
+def test_other_users_of_jaxs_sync_cannot_hide_a_signal(tmp_path):
+    first, second = processes.run(beside_an_orbax_manager, tmp_path, count=2)
+    assert first == second and first[0] == "preempted"
 
 
 def signal_before_the_run(folder):

@@ -1,6 +1,7 @@
 """Hears SIGTERM during a run: through JAX's preemption sync where that works, or by a handler."""
 
 import threading
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax
@@ -8,9 +9,11 @@ from jax.experimental.multihost_utils import reached_preemption_sync_point
 
 from flax_profiling._engine import private_jax, sigterm
 from flax_profiling._errors import logger
+from flax_profiling._worker import Ticker
 
 # JAX's sync begins when a process that was told to leave sets this key.
 _NOTICE_KEY = "RECEIVED_PREEMPTION_NOTICE"
+_WATCH_SECONDS = 2.0
 
 
 class Preemption:
@@ -22,6 +25,8 @@ class Preemption:
     def __init__(self) -> None:
         self.signalled = False
         self._handlers: list[sigterm.Handler] = []
+        self._watcher: Ticker | None = None
+        self._noticed = False
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         enabled = getattr(jax.config, "jax_enable_preemption_service", True)
         self.synced = jax.distributed.is_initialized() and enabled and not Preemption._spent
@@ -46,6 +51,20 @@ class Preemption:
         missed = self.reached(Preemption._last_id + 1)
         return self.reached(step) or missed or _notice_is_posted()
 
+    def watch(self, on_notice: Callable[[], None]) -> None:
+        """Calls `on_notice` from another thread once JAX's sync has begun.
+
+        Other code that polls the sync, such as Orbax's manager, can make it fall due at an id that
+        this run has passed.
+        """
+
+        def look() -> None:
+            if self._watcher and not self._noticed and _notice_is_posted():
+                self._noticed = True
+                on_notice()
+
+        self._watcher = Ticker("preemption", _WATCH_SECONDS, look)
+
     def reached(self, step: int) -> bool:
         """True on every process at one step, after any was told to leave. Only if `synced`."""
         Preemption._last_id = step
@@ -60,6 +79,9 @@ class Preemption:
         Preemption._spent = True
 
     def close(self) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher:
+            watcher.stop(1.0)
         while self._handlers:
             self._handlers.pop().remove()
 

@@ -26,6 +26,9 @@ class Stopping:
                 f"The processes start from different steps, {steps[0]} to {steps[-1]}. "
                 "Pass the same start_step to all."
             )
+        cluster = self._session.cluster
+        if self.preemption.synced and cluster.index == 0:
+            self.preemption.watch(lambda: cluster.propose("notice"))
         return any(noticed for _, noticed in views)
 
     def after_step(self, step: int) -> None:
@@ -52,6 +55,8 @@ class Stopping:
             if topic == "stop":
                 session.stop_reason = session.stop_reason or value
                 self._preempted = self._preempted or value == "preempted"
+            elif topic == "notice":
+                self.on_notice()
             for act in session.on_decision.get(topic, ()):
                 act(value)
 
