@@ -26,7 +26,9 @@ def parse(options, folder):
 
 
 def report(text, session=SESSION, host=None):
-    return f"{host or socket.gethostname()} {text} {session} [END]"
+    """Real ones name the other sessions of their host too, in paths."""
+    host = host or socket.gethostname()
+    return f"J{len(host):c}{host} {text} quadd_session_{SESSION} R\x07{session} [END]"
 
 
 @pytest.fixture
@@ -110,7 +112,7 @@ def test_only_a_new_finished_report_of_this_session_is_delivered(under, tmp_path
 
     def write(run):
         (tmp_path / "out-2.nsys-rep").write_text(report("another process", session="1000007"))
-        (tmp_path / "out-3.nsys-rep").write_text(report("another host", host="#"))
+        (tmp_path / "out-3.nsys-rep").write_text(report("another host", host="node70"))
         (tmp_path / "out-4.nsys-rep").write_text(report("ours")[:-3])
         wait_until(lambda: looked_at.count("out-4.nsys-rep") > 1)
         (tmp_path / "out-4.nsys-rep").write_text(report("ours"))
@@ -121,7 +123,7 @@ def test_only_a_new_finished_report_of_this_session_is_delivered(under, tmp_path
     result = fit(tmp_path, under(GOOD.replace("sync", "async")), At(4, write), max_steps=4)
 
     ((file,),) = [capture["files"] for capture in summary(result)["captures"]]
-    assert Path(file).read_text() == report("ours")
+    assert Path(file).read_bytes() == report("ours").encode()
     assert [path.name for path in Path(file).parent.iterdir()] == ["job-0.nsys-rep"]
 
 

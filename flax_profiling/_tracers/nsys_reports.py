@@ -9,6 +9,7 @@ from pathlib import Path
 from flax_profiling._tracers.nsys_command import SUFFIX
 
 _END = b"[END]"
+_SESSION_FIELD = b"R"  # The tag of protobuf field 10.
 _HEAD_BYTES = 1 << 12
 _TAIL_BYTES = 1 << 22
 _POLL_SECONDS = 0.1
@@ -22,7 +23,8 @@ class Reports:
         """`output` is the reports' path without the suffix, with `%` for what varies."""
         self.pattern = "*".join(map(glob.escape, f"{output}%".split("%"))).replace("**", "*")
         self.pattern += SUFFIX
-        self._session_id = session_id.encode()
+        # As a whole field: a report also lists the host's processes, whose paths have other ids.
+        self._session_id = _SESSION_FIELD + _sized(session_id)
         self._taken: Listing = {}
 
     def listing(self) -> Listing:
@@ -57,5 +59,11 @@ class Reports:
         except OSError:
             return False
         # Ids come from process ids, which repeat across the hosts that share a folder.
-        host = socket.gethostname().partition(".")[0].encode()
-        return tail.endswith(_END) and self._session_id in tail and host in head
+        host = socket.gethostname()
+        this_host = _sized(host) in head or _sized(host.partition(".")[0]) in head
+        return tail.endswith(_END) and self._session_id in tail and this_host
+
+
+def _sized(text: str) -> bytes:
+    """A short string as protobuf stores it."""
+    return bytes([len(data := text.encode())]) + data
