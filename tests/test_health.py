@@ -1,10 +1,13 @@
 """HealthCallback in real runs of one process. test_health_timing.py has the thresholds."""
 
 import gc
+import hashlib
 import itertools
 import logging
+import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +15,18 @@ import numpy as np
 import pytest
 
 import flax_profiling as fp
+from flax_profiling._analysis.health.signs import CORE_QUEUE, GARBAGE_COLLECTOR, Sign
+from flax_profiling._callbacks.health.activity import Activity
+from flax_profiling._callbacks.health.contention import Contention
+from flax_profiling._callbacks.health.reporter import Reporter
 from helpers import At, findings, fit, summary, tiny_step, wait_until, warnings_in
 from sleepy_device import initial_state, sleepy_step
+
+
+@pytest.fixture(autouse=True)
+def no_internal_error(caplog):
+    yield
+    assert not [r for r in caplog.get_records("call") if "report this as a bug" in r.getMessage()]
 
 
 class Events(fp.Callback):
@@ -83,6 +96,18 @@ def test_other_nonfinite_metrics_are_reported_once_and_do_not_stop(tmp_path, nam
     result = fit(tmp_path, health, step_fn=nan_from(7, key), max_steps=30)
     [finding] = findings(result, "nonfinite")
     assert (result.stop_reason, finding["step"], finding["count"]) == ("max_steps", 7, 24)
+
+
+def test_a_metric_that_is_always_nan_does_not_hide_the_next(tmp_path):
+    def step(state, number):
+        return state, {"unused": float("nan"), "loss": float("inf") if number >= 7 else 1.0}
+
+    health = fp.HealthCallback(stop_on_nonfinite=())
+    found = findings(fit(tmp_path, health, step_fn=step, batches=range(1, 20)), "nonfinite")
+    assert [(each["step"], each["message"].split()[0]) for each in found] == [
+        (1, "unused"),
+        (7, "loss"),
+    ]
 
 
 @pytest.mark.parametrize(("name", "reason"), [("loss", "max_steps"), ("eval/loss", "nonfinite")])
@@ -201,6 +226,65 @@ def test_a_slow_loader_is_input_bound(tmp_path):
     result = fit(tmp_path, fp.HealthCallback(), batches=batches())
     [finding] = findings(result, "input_bound")
     assert finding["cost_seconds"] > 0.5 and not findings(result, "slowdown")
+
+
+def report_all(tmp_path, signs):
+    def report(run):
+        reporter = Reporter(run._session)
+        for sign in signs:
+            reporter.report(sign)
+
+    return summary(fit(tmp_path, At(1, report), max_steps=1))["findings"]
+
+
+def spike(step, lost, where=""):
+    return Sign("slow_step", "dispatch", step, step, lost, lost + 0.1, 0.1, where)
+
+
+def test_a_much_worse_repeat_is_not_folded(tmp_path):
+    found = report_all(tmp_path, [spike(10, 0.2), spike(20, 0.3), spike(30, 5)])
+    assert [each["steps"] for each in found] == [[30], [10, 20]]
+
+
+@pytest.mark.parametrize(
+    ("where", "losses", "told"),
+    [
+        (GARBAGE_COLLECTOR, [0.2, 0.2], False),
+        (GARBAGE_COLLECTOR, [0.2, 0.2, 0.2], True),
+        (GARBAGE_COLLECTOR, [2], True),
+        (CORE_QUEUE, [5] * 5, False),
+        (CORE_QUEUE, [5] * 7, True),
+    ],
+)
+def test_ordinary_host_noise_is_told_only_once_it_matters(tmp_path, where, losses, told):
+    found = report_all(tmp_path, [spike(10 * n, lost, where) for n, lost in enumerate(losses)])
+    assert [where in each["message"] for each in found] == [True] * told
+
+
+def test_a_garbage_collection_is_named():
+    activity = Activity(threading.get_ident(), time.monotonic)
+    start = time.monotonic()
+    gc.collect()
+    end = time.monotonic()
+    activity.close()
+    assert activity.during(start, end, (end - start) / 2) == GARBAGE_COLLECTOR
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="Only Linux tells")
+def test_the_wait_for_a_shared_core_is_measured():
+    def spin():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        contention = Contention(time.monotonic, computes_on_host=False)
+        until = time.thread_time() + 0.15
+        while time.thread_time() < until:
+            hashlib.sha256(bytes(1 << 20))  # Releases the GIL.
+        contention.read(1)
+        return contention.readings[-1]
+
+    with ThreadPoolExecutor(3) as pool:
+        readings = [future.result() for future in [pool.submit(spin) for _ in range(3)]]
+    assert all(reading.ran == pytest.approx(0.15, abs=0.05) for reading in readings)
+    assert sum(reading.waited for reading in readings) > 0.15
 
 
 @pytest.mark.parametrize("phase", ["step", "data"])

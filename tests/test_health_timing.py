@@ -7,6 +7,7 @@ import tracemalloc
 import pytest
 
 from flax_profiling._analysis.health import wording
+from flax_profiling._analysis.health.cores import Reading, waited_for_cores
 from flax_profiling._analysis.health.hangs import Timeouts
 from flax_profiling._analysis.health.jury import Digest, Jury
 from flax_profiling._analysis.health.stragglers import window_of
@@ -162,6 +163,25 @@ def test_a_slow_loader_is_input_bound_and_nothing_else(healthy):
     assert process.found() == [("input_bound", "data", max(healthy + 1, 3))]
     assert process.cost() == pytest.approx(90, rel=0.02)
     assert "75% of the time" in wording.message(process.signs[0], False)
+
+
+def test_slow_input_hides_neither_a_long_stall_nor_getting_much_worse():
+    process = Process().steps(50, data=0.05).steps(1, data=9).steps(47, data=0.05)
+    found = process.steps(50, data=0.5).found()
+    assert found == [
+        ("input_bound", "data", 3),
+        ("slow_step", "data", 51),
+        ("input_bound", "data", 99),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ran", "waited", "expected"), [(0.1, 0.3, True), (0.2, 0.2, False), (0.1, 0.1, False)]
+)
+def test_waiting_for_a_core_is_told_from_more_work_and_from_sleep(ran, waited, expected):
+    readings = [Reading(0.2 * step, step, 0.1 * step, 0.1 * step) for step in range(21)]
+    readings += [Reading(4 + 0.4 * n, 20 + n, 2 + ran * n, 2 + waited * n) for n in range(1, 16)]
+    assert waited_for_cores(readings, start=4, end=10, lost=3) is expected
 
 
 def test_a_small_share_of_waiting_is_not_input_bound():

@@ -12,6 +12,8 @@ _BLOCK_SECONDS = 1.0
 _MAX_BLOCK_STEPS = 1000
 # So many stalls in a block are slow steps, not a slow pipeline.
 _STALLS = 2
+# So many times the wait that was reported is news.
+_WORSE = 3
 
 
 class InputBound:
@@ -21,6 +23,7 @@ class InputBound:
         self._before: list[Sample] = []
         self._seconds = 0.0
         self._open: Sign | None = None
+        self._long_wait = 0.0
         self._cost = 0.0
         self._updated = 0.0
         self._step = 0
@@ -28,6 +31,10 @@ class InputBound:
     @property
     def active(self) -> bool:
         return self._open is not None
+
+    def explains(self, stall: float) -> bool:
+        """Whether one wait for data is only a part of the slow input that is already reported."""
+        return self.active and stall <= _WORSE * self._long_wait
 
     def add(self, sample: Sample) -> None:
         self._block.append(sample)
@@ -48,6 +55,10 @@ class InputBound:
         before, self._before = self._before, [] if self.active else block
         waits = sorted(sample.data for sample in block)
         waited, steady = sum(waits), sum(waits[:-_STALLS])
+        self._long_wait = max(waits[:-_STALLS], default=self._long_wait)
+        if self._open and steady > _WORSE * len(block) * (self._open.seconds - self._open.usual):
+            self._update_cost()
+            self._open = None
         # Once begun, it lasts until the share has halved.
         share = _SHARE / 2 if self.active else _SHARE
         limit = max(share * (seconds - waited + steady), _FLOOR_SECONDS * (len(block) - _STALLS))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from flax_profiling._analysis.health.samples import PHASES
-from flax_profiling._analysis.health.signs import GARBAGE_COLLECTOR, Sign
+from flax_profiling._analysis.health.signs import HOST_CAUSES, Sign
 from flax_profiling._analysis.health.stragglers import Stragglers, Window
 
 # Comparisons that a lasting problem waits for, which is enough to name a straggler behind it.
@@ -112,5 +112,4 @@ class Jury:
 
 
 def _causes_first(sign: Sign) -> tuple[int, bool, int]:
-    # Whoever collected garbage is the cause, though every process lost as much time.
-    return PHASES.index(sign.phase), sign.where != GARBAGE_COLLECTOR, sign.process
+    return PHASES.index(sign.phase), sign.where not in HOST_CAUSES, sign.process

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from statistics import median
 
 from flax_profiling._analysis.health.samples import PHASES, Sample
-from flax_profiling._analysis.health.signs import UPDATE_SECONDS, Sign
+from flax_profiling._analysis.health.signs import HOST_CAUSES, UPDATE_SECONDS, Sign
 
 _HISTORY = 128
 _MIN_HISTORY = 5
@@ -27,6 +27,10 @@ _MAX_STREAK = 512
 _SAVING_RATIO = 1.75
 _SAVING_FLOOR_SECONDS = 0.025
 _SAVING_SPIKE_FLOOR_SECONDS = 0.3
+
+
+# Gets a stretch of time and the seconds lost in it, and says what the training thread was doing.
+Where = Callable[[float, float, float], str]
 
 
 class Baseline:
@@ -71,7 +75,7 @@ class Baseline:
 class Pace:
     """Holds suspect steps in a streak, until it ends as spikes or has lasted as a slowdown."""
 
-    def __init__(self, report: Callable[[Sign], None], where: Callable[[Sample], str]) -> None:
+    def __init__(self, report: Callable[[Sign], None], where: Where) -> None:
         self._report = report
         self._where = where
         self.baseline = Baseline()
@@ -136,7 +140,7 @@ class Pace:
         halfway = (baseline.best + level) / 2
         slow = streak[next(i for i, sample in enumerate(streak) if sample.total > halfway) :]
         cost = sum(sample.total - baseline.best for sample in slow)
-        phase, where = baseline.slowest_phase(slow), self._where(slow[len(slow) // 2])
+        phase, where = self._cause(slow, cost)
         self._update_cost()
         first, last = slow[0].step, slow[-1].step
         self._slowdown = Sign("slowdown", phase, first, last, cost, level, baseline.best, where)
@@ -161,11 +165,17 @@ class Pace:
                 seconds > baseline.spike_above
                 and lost > sample.saving * _SAVING_SPIKE_FLOOR_SECONDS
             ):
-                phase, where = baseline.slowest_phase([sample]), self._where(sample)
+                phase, where = self._cause([sample], lost)
                 self._report(Sign("slow_step", phase, step, step, lost, seconds, usual, where))
         for sample in self._streak:
             baseline.add(sample)
         self._clear_streak()
+
+    def _cause(self, samples: Sequence[Sample], lost: float) -> tuple[str, str]:
+        phase = self.baseline.slowest_phase(samples)
+        where = self._where(samples[0].time - samples[0].total, samples[-1].time, lost)
+        # Where the host waits for the device says nothing about why it is slow.
+        return phase, where if phase != "device" or where in HOST_CAUSES else ""
 
     def _clear_streak(self) -> None:
         self._streak, self._streak_seconds, self._score = [], 0.0, 0

@@ -6,6 +6,9 @@ from typing import NamedTuple
 # How often the growing cost of a lasting problem is passed on.
 UPDATE_SECONDS = 10.0
 GARBAGE_COLLECTOR = "Python's garbage collector"
+CORE_QUEUE = "the queue for a CPU core"
+# These delay every phase, and every process through its collectives.
+HOST_CAUSES = (GARBAGE_COLLECTOR, CORE_QUEUE)
 # Slow steps repeat when so many fall within so many steps.
 _REPEATS = 3
 _REPEAT_STEPS = 200

@@ -45,7 +45,7 @@ def window_of(samples: Sequence[Sample]) -> Window | None:
 
 
 class Stragglers:
-    """Names a process that stands out in two comparisons in a row, or in the last one."""
+    """Names a process that stands out in two comparisons in a row, or far in the last one."""
 
     def __init__(self) -> None:
         self.named: set[tuple[int, str]] = set()
@@ -57,7 +57,8 @@ class Stragglers:
         signs = []
         for who, sign in self._suspects.items():
             earlier = before.get(who)
-            if earlier is None and not final:
+            share = (sign.seconds - sign.usual) / windows[sign.process].seconds
+            if earlier is None and not (final and share > 2 * _SHARE):
                 continue
             ongoing = who in self.named
             first = sign.step if earlier is None else earlier.step

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from flax_profiling._analysis.health.input_bound import InputBound
-from flax_profiling._analysis.health.pace import Pace
+from flax_profiling._analysis.health.pace import Pace, Where
 from flax_profiling._analysis.health.samples import Sample, Sampler
 from flax_profiling._analysis.health.signs import Sign
 from flax_profiling._analysis.health.stragglers import WINDOW_STEPS
@@ -12,10 +12,7 @@ from flax_profiling._log.layout import Event
 
 
 class Timing:
-    def __init__(
-        self, report: Callable[[Sign], None], where: Callable[[Sample], str] = lambda _: ""
-    ) -> None:
-        """`where` tells what the training thread was doing during a step."""
+    def __init__(self, report: Callable[[Sign], None], where: Where = lambda *_: "") -> None:
         self._report = report
         self.sampler = Sampler()
         self.latest: deque[Sample] = deque(maxlen=WINDOW_STEPS)
@@ -53,7 +50,8 @@ class Timing:
 
     def _on_pace(self, sign: Sign) -> None:
         """A wait for data that lasts is `input_bound`, and nothing else besides."""
-        if sign.phase != "data" or (sign.kind == "slow_step" and not self._input.active):
+        stall = sign.kind == "slow_step" and not self._input.explains(sign.cost)
+        if sign.phase != "data" or stall:
             self._report(sign)
 
 

@@ -1,6 +1,6 @@
 """Puts a sign into words: what happened, and one thing to try."""
 
-from flax_profiling._analysis.health.signs import GARBAGE_COLLECTOR, Sign
+from flax_profiling._analysis.health.signs import CORE_QUEUE, GARBAGE_COLLECTOR, Sign
 
 _DOING = {
     "data": "waiting for data",
@@ -20,7 +20,10 @@ _ADVICE = {
         "collective, a throttled chip or another user of the device."
     ),
 }
-_GARBAGE_ADVICE = "Call gc.freeze() after the first step, so that collections scan less."
+_HOST_ADVICE = {
+    GARBAGE_COLLECTOR: "Call gc.freeze() after the first step, so that collections scan less.",
+    CORE_QUEUE: "Give the job more cores, or stop other programs and spare loader workers.",
+}
 
 
 def duration(seconds: float) -> str:
@@ -47,13 +50,15 @@ def message(sign: Sign, several_processes: bool) -> str:
         what = f"Step {sign.step} took {seconds}{on_process}, against the usual {usual}."
     else:
         what = f"From step {sign.step} on, steps take {seconds}{on_process}, up from {usual}."
+    if sign.where in _HOST_ADVICE:
+        return f"{what} The time was lost in {sign.where}."
     where = f", with the training thread in {sign.where}" if sign.where else ""
     return f"{what} The time was lost {doing}{where}."
 
 
 def advice(sign: Sign) -> str:
-    if sign.where == GARBAGE_COLLECTOR:
-        return _GARBAGE_ADVICE
+    if sign.where in _HOST_ADVICE:
+        return _HOST_ADVICE[sign.where]
     if sign.kind == "straggler":
         cause = "data shard, disk and network" if sign.phase == "data" else "load and extra duties"
         return f"Compare that host's {cause} with the others', or replace the host."

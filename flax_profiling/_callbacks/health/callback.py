@@ -37,6 +37,7 @@ class HealthCallback(Builtin):
 
     def on_run_begin(self, run: Run) -> None:
         session = run._session
+        session.emits_anomalies = True
         self._nonfinite = Nonfinite(session, self.stop_on_nonfinite)
         self._crash = CrashRecord(session)
         self._slowness = Slowness(session)

@@ -1,5 +1,6 @@
 """Records how a run was doing when an exception ended it."""
 
+import re
 import traceback
 from collections import Counter, deque
 from typing import Any
@@ -16,6 +17,7 @@ from flax_profiling._redact import redact_text
 _LAST_STEPS = 10
 _MAX_METRICS = 50
 _LARGEST_ARRAYS = 10
+_PEER_FAILED = re.compile(r"Process \d+ failed: ")
 
 
 class CrashRecord:
@@ -29,6 +31,8 @@ class CrashRecord:
         out_of_memory = _is_out_of_memory(error)
         if session.start_step is None and not out_of_memory:
             return  # A refusal to start, which explains itself.
+        if _PEER_FAILED.match(str(error)):
+            return  # That process has the record.
         details: dict[str, Any] = {
             "out_of_memory": out_of_memory,
             "traceback": redact_text("".join(traceback.format_exception(error)))[-20_000:],

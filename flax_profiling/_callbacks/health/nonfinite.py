@@ -17,6 +17,7 @@ from flax_profiling._log.writer import Row
 # A name that no metric has had for so many steps is probably a mistake.
 _PATIENCE_STEPS = 20
 _MAX_LISTED = 8
+_MAX_TOLD = 5
 _MAX_WAITING = 1024
 
 
@@ -29,6 +30,8 @@ class Nonfinite:
         self._unmatched = set(names)
         self._keys: tuple[str, ...] = ()
         self._steps = 0
+        self._seen_bad: set[str] = set()
+        self._told = 0
         self._glancing = bool(names)
         self._structure: Any = None
         self._watched_at: list[int] = []
@@ -89,13 +92,12 @@ class Nonfinite:
 
     def _observe(self, events: list[Event], _: list[Row]) -> None:
         for event in events:
-            metrics = event.get("metrics")
-            if metrics is None or self._session.first_bad_step is not None:
+            if event["type"] not in ("step", "log") or self._session.first_bad_step is not None:
                 continue
             if self._unmatched:
                 self._look_for_names(event)
-            if not math.isfinite(sum(metrics.values())):
-                self._report(event["step"], metrics)
+            if not math.isfinite(sum(event["metrics"].values())):
+                self._report(event["step"], event["metrics"])
 
     def _look_for_names(self, event: Event) -> None:
         keys = tuple(event["metrics"])
@@ -113,7 +115,7 @@ class Nonfinite:
         bad = [key for key, value in metrics.items() if not math.isfinite(value)]
         if not bad:  # Only their sum overflowed.
             return
-        bad.sort(key=lambda key: not self._stops(key))
+        bad.sort(key=lambda key: (not self._stops(key), key in self._seen_bad))
         stops = self._stops(bad[0])
         message = f"{bad[0]} is {metrics[bad[0]]} at step {step}"
         if bad[1:]:
@@ -125,9 +127,13 @@ class Nonfinite:
         else:
             message += ", and training goes on."
             advice = "To stop on it, add it to HealthCallback(stop_on_nonfinite=...)."
-        key = "stop" if stops else "go on"
+        # A metric that is always NaN must not hide the next, nor each of a hundred get its own.
+        if not self._seen_bad.issuperset(bad) and self._told < _MAX_TOLD:
+            self._seen_bad.update(bad)
+            self._told += 1
+        key = "stop" if stops else str(self._told)
         session.findings.report(
-            "nonfinite", message, advice, key=key, step=step, metrics=bad[:_MAX_LISTED]
+            "nonfinite", message, advice, key=key, step=step, names=bad[:_MAX_LISTED]
         )
         if stops:
             session.request_stop("nonfinite")

@@ -67,17 +67,20 @@ class Peers:
             if self._jury is not None:
                 for key, text in self._client.key_value_dir_get(self._folder):
                     digests[int(key.rpartition("/")[2])] = Digest.from_json(json.loads(text))
+                if closing:
+                    self._client.key_value_delete(f"{self._folder}/")
             elif digest is not self._sent:
                 key = f"{self._folder}/{self._index}"
                 self._client.key_value_set(key, json.dumps(digest), allow_overwrite=True)
                 self._sent = digest
         except Exception as error:
-            self._session.findings.report(
-                "coordination_failed",
-                f"The processes cannot share their step times: {describe(error)}.",
-                "Until they can, only the slow steps of process 0 are reported.",
-                key="health",
-            )
+            if not digest.final:  # By then, process 0 may have failed and left.
+                self._session.findings.report(
+                    "coordination_failed",
+                    f"The processes cannot share their step times: {describe(error)}.",
+                    "Until they can, only the slow steps of process 0 are reported.",
+                    key="health",
+                )
         if self._jury is not None:
             for sign in self._jury.rule(digests, self._session.now(), closing):
                 self._report(sign)

@@ -4,9 +4,9 @@ import threading
 
 from flax_profiling._analysis.health import recompiles
 from flax_profiling._analysis.health.timing import Timing
+from flax_profiling._callbacks.health.activity import Activity
 from flax_profiling._callbacks.health.peers import connect_peers
 from flax_profiling._callbacks.health.reporter import Reporter
-from flax_profiling._callbacks.health.stacks import Activity
 from flax_profiling._engine.session import Closing, Session
 from flax_profiling._log.layout import Event
 from flax_profiling._log.writer import Row
@@ -38,6 +38,7 @@ class Slowness:
             if event["type"] != "step" and (found := self._recompiles.add(event)):
                 self._report(found)
         with self._lock:
+            self.activity.contention.read(self._session.recorder.last_step)
             timing = self._timing
             timing.add(events)
             timing.sampler.capturing = timing.sampler.capturing and OWNER.locked()

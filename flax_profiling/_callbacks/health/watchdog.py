@@ -4,7 +4,8 @@ import threading
 from typing import Any
 
 from flax_profiling._analysis.health.hangs import Timeouts
-from flax_profiling._callbacks.health.stacks import Activity, all_stacks, place
+from flax_profiling._callbacks.health.activity import Activity
+from flax_profiling._callbacks.health.stacks import all_stacks, place
 from flax_profiling._engine.session import Closing, Session
 from flax_profiling._log.layout import Event
 from flax_profiling._log.writer import Row
@@ -13,6 +14,8 @@ from flax_profiling._worker import spawn
 _MIN_OVERDUE_SECONDS = 0.04
 _MIN_WAIT_SECONDS = 0.02
 _MAX_WAIT_SECONDS = 0.5
+# If this thread oversleeps by so much, the whole process stood still, as under a debugger.
+_SUSPENDED_SECONDS = 5.0
 _PHASES = {
     "data": ("waiting for the data of step {}", "Check the input pipeline's workers and storage."),
     "step": (
@@ -51,8 +54,13 @@ class Watchdog:
 
     def _watch(self) -> None:
         try:
+            now = self._session.now
+            before = now()
             while not self._stopped.wait(self._look()):
+                if now() - before > _SUSPENDED_SECONDS:
+                    self._since += now() - before
                 self._check()
+                before = now()
             self._end_hang()
         except Exception as error:
             self._session.findings.internal_error("The hang watchdog", error)
