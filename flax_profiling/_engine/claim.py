@@ -6,6 +6,7 @@ import os
 import time
 from typing import Any
 
+from flax_profiling._engine import environment
 from flax_profiling._engine.callback import RunInfo
 from flax_profiling._engine.cluster import Cluster
 from flax_profiling._engine.settings import Settings
@@ -37,6 +38,8 @@ def claim(
             stack.callback(lock.release)
         workspace = open_workspace(url, run_name)
         workspace.check()
+        # Even a start that is refused sends what an earlier attempt left.
+        stack.callback(workspace.close, environment.shutdown_seconds())
         seen = _look(workspace, can_restore)
     except Exception as error:
         cluster.gather({"error": f"Process {cluster.index} cannot start: {describe(error)}"})

@@ -29,7 +29,6 @@ def open_session(settings: Settings, can_restore: bool, stack: contextlib.ExitSt
     timeout = environment.shutdown_seconds()
     cluster = connect()
     info, workspace = claim(settings, cluster, can_restore, stack)
-    stack.callback(workspace.close, timeout)
     facts = {"start_time": start_time, "max_steps": settings.max_steps}
     write_manifest(workspace, info, {**facts, **environment.describe_process()})
 
