@@ -14,7 +14,9 @@ import numpy as np
 import pytest
 
 import flax_profiling as fp
+from flax_profiling._callbacks.checkpoint import callback as checkpoint_callback
 from helpers import At, fit, strict_json_lines, summary, tiny_step, wait_until, warnings_in
+from sleepy_device import initial_state, sleepy_step
 
 
 def saved(tmp_path):
@@ -47,7 +49,7 @@ def test_a_rerun_resumes_with_its_data_and_counts_the_time(tmp_path, caplog):
     assert saved(tmp_path) == ["2", "4", "5", "6", "8"]
     seconds = summary(result)["goodput"]["seconds"]
     assert seconds["checkpoint_save"] > 0 and seconds["checkpoint_restore"] > 0
-    assert warnings_in(caplog) == []
+    assert caplog.messages == []  # Nor from Orbax.
 
 
 def test_data_that_cannot_resume_gets_a_warning_and_a_finished_job_saves_nothing(tmp_path, caplog):
@@ -56,6 +58,20 @@ def test_data_that_cannot_resume_gets_a_warning_and_a_finished_job_saves_nothing
     first, second = warnings_in(caplog)
     assert "its data starts from the beginning" in first and "at step 2 already" in second
     assert (result.state, commits(result, 3)) == (2, [("restored", 2)])
+
+
+def test_few_slow_steps_are_queued_so_that_a_preemption_need_not_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_callback, "_QUEUED_SECONDS", 0.01)
+    queued = []
+
+    class Watch(fp.Callback):
+        def on_step_begin(self, run, step):
+            queued.append(run._session.completions.pending)
+
+    learn = At(1, lambda run: run._session.settle())
+    options = {"step_fn": sleepy_step(0.05), "state": initial_state(), "max_steps": 12}
+    fit(tmp_path, Watch(), fp.CheckpointCallback(), learn, **options)
+    assert max(queued) == 2
 
 
 def test_a_job_with_no_name_is_told_that_it_cannot_resume(tmp_path, caplog):

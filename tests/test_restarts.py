@@ -158,6 +158,19 @@ def test_two_processes_in_a_bucket_are_preempted_and_finish(bucket, tmp_path):
     assert np.asarray(state["weights"]).tobytes() == unbroken(last).tobytes()
 
 
+def fail_to_save(url):
+    with pytest.raises((OSError, RuntimeError)) as failure:
+        train_in_a_bucket(url, 3)
+    return str(failure.value)
+
+
+def test_both_processes_exit_when_the_bucket_refuses_the_save_of_process_0(bucket):
+    bucket.fail(403, match="ocdbt.process_0", kinds=["upload"])
+    first, second = processes.run(fail_to_save, bucket.url, count=2)
+    assert "step 3 could not be saved" in first and "Process 0 failed" in second
+    assert not [name for name in bucket.names() if name.endswith("3/commit_success.txt")]
+
+
 def test_a_job_that_is_live_in_this_process_is_refused_until_it_ends(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path)
     with fp.Run(name="job", output_dir=tmp_path):

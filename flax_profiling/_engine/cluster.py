@@ -43,6 +43,10 @@ class Cluster:
         """A barrier for one other thread, which raises if a process has left. None if it can't."""
         return None
 
+    def peer_failure(self) -> str | None:
+        """The error with which another process has left the run, if one is known."""
+        return None
+
     def start(self, on_failure: Callable[[str], None]) -> None:
         """From here on, proposals are answered."""
 
@@ -85,6 +89,10 @@ class ServiceCluster(Cluster):
 
     def background_barrier(self) -> Callable[[], object]:
         return lambda: self._board.exchange("background", None)
+
+    def peer_failure(self) -> str | None:
+        departure = self._board.departure
+        return departure.message if departure and departure.failed else None
 
     def start(self, on_failure: Callable[[str], None]) -> None:
         self._on_failure = on_failure
@@ -153,9 +161,9 @@ class ServiceCluster(Cluster):
                 self._state.notify_all()
             if board.closed:
                 return
-            if board.departure and board.departure.failed:
+            if failure := self.peer_failure():
                 # The loop raises this too, unless it is stuck in a collective with that process.
-                logger.warning("%s. This process cannot go on.", board.departure.message)
+                logger.warning("%s. This process cannot go on.", failure)
             else:
                 self._on_failure(describe(error))
 

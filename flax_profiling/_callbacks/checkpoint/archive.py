@@ -30,12 +30,13 @@ class Archive:
         # With Orbax's own barrier, all would wait for many minutes after one had failed.
         meet = cluster.background_barrier()
         self._checkpointer = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler(),
+            contents.handler(),
             async_options=ocp.AsyncOptions(barrier_sync_fn=meet and (lambda **_: meet())),
         )
         self._committed = threading.Event()
         self._committed.set()
         self._failure: BaseException | None = None
+        self._given_up: str | None = None
 
     @property
     def is_saving(self) -> bool:
@@ -67,7 +68,7 @@ class Archive:
         spawn("checkpoint", lambda: self._commit(step))
 
     def wait(self) -> None:
-        self._committed.wait()
+        self._join()
         self.raise_failure()
 
     def raise_failure(self) -> None:
@@ -76,13 +77,22 @@ class Archive:
             raise failure
 
     def close(self) -> None:
-        self._committed.wait()
+        self._join()
         self._checkpointer.close()
         self.raise_failure()
+
+    def _join(self) -> None:
+        while not self._committed.wait(1.0):
+            # Orbax would wait for minutes for files that the failed process was to write.
+            self._given_up = self._session.cluster.peer_failure()
+            if self._given_up and hasattr(self._checkpointer, "cancel"):
+                self._checkpointer.cancel()
 
     def _commit(self, step: int) -> None:
         try:
             self._checkpointer.wait_until_finished()
+            if self._given_up:
+                raise RuntimeError(self._given_up)
         except BaseException as error:
             self._failure = self._not_saved(step, error)
             self._failure.__cause__ = error

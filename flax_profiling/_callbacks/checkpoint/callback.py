@@ -1,6 +1,8 @@
 """`CheckpointCallback`: when to save, and what a run may start from."""
 
 import importlib
+import math
+import time
 from typing import TYPE_CHECKING, Any
 
 from flax_profiling import _checks
@@ -8,11 +10,15 @@ from flax_profiling._callbacks.checkpoint import leaves
 from flax_profiling._engine.callback import Builtin, Step
 from flax_profiling._engine.run import Run
 from flax_profiling._errors import logger
+from flax_profiling._log.layout import Event
 
 if TYPE_CHECKING:
     from flax_profiling._callbacks.checkpoint.archive import Archive
 
 _TOPIC = "checkpoint"
+# JAX queues up to 32 steps, and a preempted job must finish them all before it can save.
+_QUEUED_SECONDS = 2.0
+_MIN_QUEUED_STEPS = 2
 
 
 class CheckpointCallback(Builtin):
@@ -44,6 +50,8 @@ class CheckpointCallback(Builtin):
         self._given_start = run._settings.start_step
         self._due = False
         self._deadline: float | None = None
+        self._max_queued = math.inf
+        session.recorder.enrichers.append(self._learn_pace)
         session.restorer = self._restore
         session.on_start.append(self._check_start)
         session.on_decision.setdefault(_TOPIC, []).append(self._decided)
@@ -59,6 +67,8 @@ class CheckpointCallback(Builtin):
         session = self._session
         if step.number == self._first_step:
             leaves.saved_form(step.state)
+        while session.completions.pending > self._max_queued:
+            time.sleep(0.01)
         self._archive.raise_failure()
         if self._deadline is not None and session.now() >= self._deadline:
             self._deadline = None
@@ -87,6 +97,9 @@ class CheckpointCallback(Builtin):
                 self._archive.close()
         finally:
             session.end_span()
+
+    def _learn_pace(self, step: Event) -> None:
+        self._max_queued = max(_MIN_QUEUED_STEPS, _QUEUED_SECONDS / max(step["seconds"], 1e-6))
 
     def _restore(self, state: Any) -> tuple[Any, int]:
         if not self._archive.steps:

@@ -24,6 +24,15 @@ class Unreadable(Exception):
     """Its cause is Orbax's error, which may be of any type."""
 
 
+def handler() -> Any:
+    registry = ocp.DefaultCheckpointHandlerRegistry()
+    for item in (_STATE, _ROWS):
+        trees = ocp.PyTreeCheckpointHandler()
+        registry.add(item, ocp.args.PyTreeSave, trees)
+        registry.add(item, ocp.args.PyTreeRestore, trees)
+    return ocp.CompositeCheckpointHandler(handler_registry=registry)
+
+
 def to_write(state: Any, cluster: Cluster) -> tuple[Any, dict[str, Any]]:
     """Orbax's arguments and custom metadata for a save. A collective."""
     tree = leaves.saved_form(state)
@@ -56,8 +65,7 @@ def read(checkpointer: Any, path: Any, state: Any) -> Any:
     try:
         metadata = checkpointer.metadata(path)
         notes = (metadata.custom_metadata or {}).get(_NOTES, {})
-        with ocp.PyTreeCheckpointer() as reader:
-            stored = leaves.by_name(reader.handler.metadata(path / _STATE).tree)
+        stored = leaves.by_name(metadata.item_metadata[_STATE].tree)
     except Exception as error:
         raise Unreadable from error
     _check_match(path, leaves.by_name(tree), stored, notes)
