@@ -205,6 +205,9 @@ def test_work_handed_to_the_thread_pool_belongs_to_its_op(tmp_path):
         ("jit(step)/jvp(jit(log_softmax))/exp", "", False),
         ("state.params['a/b']['kernel']", "", False),
         ("", "", False),
+        ("jit(f)/(reduce_sum:transpose(jvp(Net))/mlp/wo/dot_general)", "Net/mlp/wo", True),
+        ("jit(f)/jvp(Net)/(embed/jit(_take)/gather:mlp/norm/reduce_sum)", "Net", False),
+        ("jit(f)/(reduce_sum:jvp()/reduce_sum)", "", False),
     ],
 )
 def test_op_names(op_name, path, backward):

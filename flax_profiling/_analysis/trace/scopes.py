@@ -6,6 +6,7 @@ backward pass of `Model/layers/mlp`; the other parts are JAX's own.
 """
 
 import functools
+import itertools
 import re
 
 _WRAPPED = re.compile(r"(\w+)\((.*)\)", re.DOTALL)
@@ -23,6 +24,8 @@ def parse_op_name(op_name: str) -> tuple[str, bool]:
     """Returns the module path ("" if there is none) and whether the op is in the backward pass."""
     # XLA joins the names of merged ops with semicolons.
     parts = _split(op_name.partition(";")[0])
+    if parts[-1].startswith("(") and parts[-1].endswith(")"):
+        return _combined(parts[:-1], parts[-1][1:-1].split(":"))
     if re.fullmatch(r"[a-z_][a-z0-9_-]*(\[.*)?", parts[-1]) or len(parts) == 1:
         parts.pop()  # The primitive. A GPU fusion's name can end in a scope instead.
     path: list[str] = []
@@ -45,6 +48,14 @@ def parse_op_name(op_name: str) -> tuple[str, bool]:
         for scope in part.split("/"):
             _enter(path, scope)
     return "/".join(path), backward
+
+
+def _combined(prefix: list[str], members: list[str]) -> tuple[str, bool]:
+    """A combined collective, `prefix/(a:b)`, belongs to the module that holds all its members."""
+    parsed = [parse_op_name("/".join([*prefix, member])) for member in members]
+    paths = [path.split("/") for path, _ in parsed if path]
+    shared = itertools.takewhile(lambda scopes: len(set(scopes)) == 1, zip(*paths, strict=False))
+    return "/".join(scopes[0] for scopes in shared), any(backward for _, backward in parsed)
 
 
 def _split(op_name: str) -> list[str]:
