@@ -26,7 +26,8 @@ def measure(label: str, *arguments: object, repeats: int = 1) -> None:
             _, status, usage = os.wait4(child.pid, 0)
         seconds.append(time.perf_counter() - began)
         assert status == 0, command
-    print(f"{label:<40} {sorted(seconds)[repeats // 2]:6.2f} s {usage.ru_maxrss / 1024:5.0f} MB")
+    wall, cpu = sorted(seconds)[repeats // 2], usage.ru_utime + usage.ru_stime
+    print(f"{label:<40} {wall:6.2f} s, CPU {cpu:6.2f} s, {usage.ru_maxrss / 1024:4.0f} MB")
 
 
 def report(label: str, job: Path) -> None:

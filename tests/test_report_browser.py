@@ -1,10 +1,16 @@
 """The report in headless Chromium. Each page must also log nothing and ask for nothing."""
 
+import time
+from pathlib import Path
+
 import pytest
 
+import flax_profiling as fp
+import processes
 from browser import chromium, opened
 from cli import cli
 from generated import START, capture, finding, write_attempt
+from helpers import fit
 from simulated import Simulation
 from test_report import TWO_CRASHES
 
@@ -79,6 +85,28 @@ def test_two_crashes_are_drawn_to_scale_in_light_and_dark(browser, tmp_path):
     assert len(backgrounds) == 2
 
 
+def train_with_a_slow_loader_on_process_1(folder):
+    import jax
+
+    def batches():
+        while True:
+            time.sleep(0.1 * jax.process_index())
+            yield 0
+
+    callbacks = fp.ProfileCallback(num_steps=2, all_processes=True), fp.MetricsCallback()
+    return fit(folder, *callbacks, batches=batches(), max_steps=12).directory
+
+
+def test_a_real_job_of_two_processes(browser, tmp_path):
+    job, _ = processes.run(train_with_a_slow_loader_on_process_1, tmp_path, count=2)
+    with page_of(browser, Path(job)) as page:
+        assert page.locator("#processes td:first-child").all_inner_texts() == ["job-1", "job-0"]
+        assert page.evaluate("data.lanes.map((lane) => lane.name)") == ["job-0", "job-1"]
+        for chart, colour in (("timeline", "data_wait"), ("metric-chart", "curve")):
+            assert pixels(page, chart, colour) > 100
+        assert "Self time in steps 2-3" in page.locator("#trace").inner_text()
+
+
 def test_hover_zoom_and_the_choice_of_metric(browser, tmp_path):
     job = tmp_path / "job"
     notes = [finding("slow_step", 8, "Step 40 was slow.", step=40), *capture(2, 4, {"dot": 30})]
@@ -130,10 +158,10 @@ def test_users_text_stays_text(browser, tmp_path):
         assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
 
 
-@pytest.mark.parametrize(("processes", "attempts", "steps"), [(1, 1, 0), (1, 1, 1), (18, 20, 3)])
-def test_extreme_jobs_fit_a_narrow_window(browser, tmp_path, processes, attempts, steps):
+@pytest.mark.parametrize(("count", "attempts", "steps"), [(1, 1, 0), (1, 1, 1), (18, 20, 3)])
+def test_extreme_jobs_fit_a_narrow_window(browser, tmp_path, count, attempts, steps):
     for attempt in range(attempts):
-        for process in range(processes):
+        for process in range(count):
             place = {"attempt": attempt + 1, "start": START + 9 * attempt, "start_step": attempt}
             write_attempt(tmp_path / "job", [1.0] * steps, process=process, status=None, **place)
     with page_of(browser, tmp_path / "job", viewport={"width": 480, "height": 800}) as page:

@@ -2,20 +2,21 @@
 
 import itertools
 import json
-import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from flax_profiling._analysis import goodput
-from flax_profiling._analysis.metrics import recent_rows
+from flax_profiling._analysis.metrics import median_value, recent_rows
 from flax_profiling._analysis.noise import MIN_STEPS, estimate_change
 from flax_profiling._analysis.summary import summarize
 from flax_profiling._log.reader import RunLog
 
 _WARM_UP_STEPS = 2
 _MAX_CHANGED = 10
+# A job does not pass as unchanged while noise could hide this much beyond the threshold.
+_TOO_WIDE = 0.1
 _SETTINGS = ("config", "versions", "flags", "devices")
 _TOKENS = "perf/per_device_tokens_per_sec"
 
@@ -45,9 +46,6 @@ def measure(log: RunLog, runs: list[str]) -> Side:
     seconds = summary["goodput"]["seconds"]
     done = count + summary["goodput"]["lost_steps"]
     busy = seconds["productive"] + seconds["lost_work"] + seconds["data_wait"]
-    tokens = [
-        row[_TOKENS] for _, row in recent_rows(log) if math.isfinite(row.get(_TOKENS, math.nan))
-    ]
     figures = {
         "step_time_seconds": (
             statistics.median(steady) if steady else summary["step_time_seconds"]["median"]
@@ -55,7 +53,7 @@ def measure(log: RunLog, runs: list[str]) -> Side:
         "p95_step_time_seconds": summary["step_time_seconds"]["p95"],
         "data_wait_per_step_seconds": seconds["data_wait"] / done,
         "steps_per_second": done / busy if busy else None,
-        "per_device_tokens_per_second": statistics.median(tokens) if tokens else None,
+        "per_device_tokens_per_second": median_value(recent_rows(log), _TOKENS),
         "compile_seconds": seconds["compile"],
         "goodput": summary["goodput"]["fraction"],
     }
@@ -98,7 +96,7 @@ def _judge(
         verdict, message = "slower", f"Regression. {found}, which is above {limit}."
     elif change.estimate < -threshold and change.high < 0:
         verdict, message = "faster", f"Faster. {found}."
-    elif abs(change.estimate) > threshold or change.high > 2 * threshold + 0.03:
+    elif abs(change.estimate) > threshold or change.high > threshold + _TOO_WIDE:
         verdict = "noisy"
         message = f"Too noisy to tell. {found}. Train for longer, or on a quieter machine."
     else:

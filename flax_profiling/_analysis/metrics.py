@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterator
 
 from flax_profiling._log.layout import Event, loss_key
@@ -36,6 +37,11 @@ def last_loss(rows: list[tuple[int, dict[str, float]]]) -> float | None:
 
 def last_value(rows: list[tuple[int, dict[str, float]]], key: str) -> float | None:
     return next((scalars[key] for _, scalars in reversed(rows) if key in scalars), None)
+
+
+def median_value(rows: list[tuple[int, dict[str, float]]], key: str) -> float | None:
+    values = [scalars[key] for _, scalars in rows if math.isfinite(scalars.get(key, math.nan))]
+    return statistics.median(values) if values else None
 
 
 def rows_of(record: Event) -> list[tuple[int, dict[str, float]]]:

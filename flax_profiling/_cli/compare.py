@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable
+from posixpath import basename
 from typing import Any
 
 from flax_profiling._analysis.compare import compare, measure
@@ -36,7 +37,9 @@ def run(options: argparse.Namespace) -> int:
 def _print(result: dict[str, Any]) -> None:
     base, new = result["base"], result["new"]
     say(result["message"])
-    rows = [(key, base[key], new[key], "") for key in ("name", "status", "step")]
+    # Jobs with no name are all called `run`, but their folders differ.
+    rows = [("job", basename(base["directory"]), basename(new["directory"]), "")]
+    rows += [(key, base[key], new[key], "") for key in ("status", "step")]
     for key, (label, show) in _FIGURES.items():
         if base[key] is not None or new[key] is not None:
             rows.append((label, *_pair(base[key], new[key], show)))

@@ -100,8 +100,9 @@ def _print(summary: dict[str, Any], files: list[str]) -> None:
         for op in summary["ops"][:_MAX_ROWS]
     ]
     section("Top ops, by self time", ("time", "count", "op", "module or program"), rows, ">><<")
+    times = ("total_us", "forward_us", "backward_us")
     rows = [
-        (_time(row["total_us"]), _time(row["forward_us"]), _time(row["backward_us"]), row["path"])
+        (*(_time(row[key]) for key in times), shorten(row["path"], 80))
         for row in summary["modules"][:_MAX_ROWS]
     ]
     section("Top modules", ("time", "forward", "backward", "module"), rows, ">>><")

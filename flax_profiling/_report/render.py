@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from flax_profiling._analysis.compare import flatten, typical_capture
-from flax_profiling._analysis.metrics import last_loss, last_value, recent_rows
+from flax_profiling._analysis.metrics import last_loss, median_value, recent_rows
 from flax_profiling._analysis.summary import summarize
 from flax_profiling._analysis.table import counted, duration, printable, shorten
 from flax_profiling._analysis.verdict import attempt_steps, finding_place, verdict
@@ -88,13 +88,14 @@ def _overview(log: RunLog, runs: list[str]) -> dict[str, Any]:
 
 def _tiles(log: RunLog, summary: dict[str, Any]) -> list[tuple[str, str]]:
     rows, times = recent_rows(log), summary["step_time_seconds"]
+    tokens = median_value(rows, "perf/per_device_tokens_per_sec")
     figures = [
         ("Goodput", summary["goodput"]["fraction"], "{:.1%}".format),
         ("Step time, median", times["median"], duration),
         ("Step time, p95", times["p95"], duration),
         ("Last loss", last_loss(rows), "{:.4g}".format),
-        ("Tokens/s a device", last_value(rows, "perf/per_device_tokens_per_sec"), "{:,.0f}".format),
-        ("MFU", last_value(rows, "perf/mfu"), "{:.1%}".format),
+        ("Tokens/s a device", tokens, "{:,.0f}".format),
+        ("MFU", median_value(rows, "perf/mfu"), "{:.1%}".format),
         ("Steps done again", summary["goodput"]["lost_steps"] or None, "{:,}".format),
     ]
     return [(label, show(value)) for label, value, show in figures if value is not None]
