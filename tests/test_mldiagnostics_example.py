@@ -15,7 +15,7 @@ pytest_plugins = ["gcs", "google_cloud"]
 
 COMMAND = (
     "run_name=demo model_name=gpt3-52k base_output_directory={bucket}/ dataset_type=synthetic "
-    "steps=22 profiler=xplane managed_profiler=True log_period=5 enable_checkpointing=false"
+    "steps=22 profiler=xplane managed_profiler=True log_period=5"
 )
 
 
