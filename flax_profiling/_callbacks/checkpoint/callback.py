@@ -67,7 +67,7 @@ class CheckpointCallback(Builtin):
         session = self._session
         if step.number == self._first_step:
             leaves.saved_form(step.state)
-        while session.completions.pending > self._max_queued:
+        while session.completions.pending > self._max_queued and not session.cluster.peer_failure():
             time.sleep(0.01)
         self._archive.raise_failure()
         if self._deadline is not None and session.now() >= self._deadline:
