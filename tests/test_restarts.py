@@ -165,7 +165,8 @@ def fail_to_save(url):
 
 
 def test_both_processes_exit_when_the_bucket_refuses_the_save_of_process_0(bucket):
-    bucket.fail(403, match="ocdbt.process_0", kinds=["upload"])
+    # Orbax has the other processes wait for this folder.
+    bucket.fail(403, match="array_metadatas", kinds=["upload"])
     first, second = processes.run(fail_to_save, bucket.url, count=2)
     assert "step 3 could not be saved" in first and "Process 0 failed" in second
     assert not [name for name in bucket.names() if name.endswith("3/commit_success.txt")]
