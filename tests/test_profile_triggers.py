@@ -2,11 +2,14 @@
 
 import itertools
 import threading
+import time
 
 import jax
 import pytest
+from jax.experimental import multihost_utils
 
 import flax_profiling as fp
+import processes
 from flax_profiling._analysis.trace import xspace
 from flax_profiling._callbacks.profile import summaries, triggers
 from flax_profiling._callbacks.profile.schedule import Window
@@ -51,6 +54,37 @@ def test_a_request_is_captured_once_and_not_again_after_a_restart(tmp_path):
 def test_a_request_waits_for_the_open_window(tmp_path):
     result = fit(tmp_path, fp.ProfileCallback(num_steps=3), At(2, request(2)), max_steps=10)
     assert captured(result) == [("schedule", [2, 3, 4]), ("request", [5, 6])]
+
+
+def wait_for_requests(folder):
+    """Runs in each process, at a different pace, until a capture of its own is finished."""
+    captures = []
+    profiler = fp.ProfileCallback(skip_first=None, reporters=[captures.append])
+
+    def step_fn(state, batch):
+        time.sleep(0.01 * (1 + jax.process_index()))
+        done = multihost_utils.process_allgather(bool(captures)).all()
+        return state, {"done": done}
+
+    class UntilCaptured(fp.Callback):
+        def on_step_end(self, run, step):
+            processes.say("training")
+            if step.metrics["done"]:
+                run.request_stop()
+
+    fit(folder, profiler, UntilCaptured(), step_fn=step_fn)
+
+
+def test_a_request_of_all_processes_lands_in_one_folder(tmp_path):
+    with processes.Processes(wait_for_requests, tmp_path, count=2) as job:
+        job.wait_for("training")
+        request_capture(open_store(tmp_path / "job"), 3, True)
+        job.results()
+    [capture] = summary(tmp_path / "job")["captures"]
+    [folder] = (tmp_path / "job/plugins/profile").iterdir()
+    assert sorted(path.name for path in folder.iterdir()) == ["job-0.xplane.pb", "job-1.xplane.pb"]
+    steps = list(range(capture["first_step"], capture["first_step"] + 3))
+    assert list(map(traced_steps, capture["files"])) == [steps, steps]
 
 
 def test_a_damaged_request_is_a_finding(tmp_path):
