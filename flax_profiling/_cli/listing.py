@@ -17,7 +17,7 @@ from flax_profiling._job import enclosing_job, find_runs
 from flax_profiling._log.reader import RunLog
 from flax_profiling._storage.store import open_store
 
-# Goodput needs a whole log. This many steps are read for it, over all jobs: under a second.
+# Goodput needs a whole log. This many steps are read for it, over all jobs.
 _REPLAYED_STEPS = 200_000
 _FIGURES = ("step", "attempts", "processes", "loss", "step_time_seconds", "goodput", "updated")
 
