@@ -53,6 +53,10 @@ def test_categories_sum_to_the_wall_time_however_events_overlap(seed):
     attempt = replay(1, events)
     assert sum(attempt.seconds.values()) == pytest.approx(max(e["time"] for e in events) - 1000)
     assert min(attempt.seconds.values()) >= 0
+    # Painting turns off the short way for steps that meet no span.
+    painted = replay(1, events, lambda *stretch: None)
+    assert nonzero(painted.seconds) == pytest.approx(nonzero(attempt.seconds))
+    assert list(painted.step_seconds) == pytest.approx(list(attempt.step_seconds))
 
 
 def test_a_compile_hidden_behind_a_running_step_costs_only_what_shows():

@@ -39,7 +39,38 @@ class Timeline:
         asked = done - before_us[0] * 1e-6
         fetched = done - before_us[1] * 1e-6
         began = done - before_us[2] * 1e-6
-        dispatched = done - before_us[3] * 1e-6
+        if done > self.latest:
+            self.latest = done
+        cursor = self._cursor
+        in_order = asked <= fetched <= began and cursor <= done
+        if not in_order or self._edges or self._open or self._paint:
+            return self._add_step_among_spans(
+                asked, fetched, began, done - before_us[3] * 1e-6, done
+            )
+        # Nearly every step comes this way, which is the other one with no span to look for.
+        seconds, waited = self.seconds, 0.0
+        if began > cursor:
+            if fetched > cursor:
+                waited = fetched - (asked if asked > cursor else cursor)
+                seconds["data_wait"] += waited
+            seconds[self._idle] += began - cursor - waited
+            cursor = began
+        seconds["productive"] += done - cursor
+        self._cursor, self._idle = done, "other"
+        return done - cursor, waited
+
+    def totals(self, end: float) -> dict[str, float]:
+        """Seconds by category from the start to `end`. More events may follow."""
+        rest = copy.copy(self)
+        rest.seconds = self.seconds.copy()
+        rest._edges = self._edges.copy()
+        rest._open = self._open.copy()
+        rest._advance(end, self._idle)
+        return dict(rest.seconds)
+
+    def _add_step_among_spans(
+        self, asked: float, fetched: float, began: float, dispatched: float, done: float
+    ) -> tuple[float, float]:
         advance = self._advance
         if fetched <= began:
             advance(asked, self._idle)
@@ -50,23 +81,11 @@ class Timeline:
             advance(began, self._idle)
             own = advance(asked, "productive", began)
             waited = advance(fetched, "data_wait", began)
-        if self._edges or self._open:
-            own += advance(dispatched, "productive", began)
+        own += advance(dispatched, "productive", began)
         # What the host does once the step is dispatched hides behind the device.
         own += advance(done, "productive", done)
         self._idle = "other"
-        if done > self.latest:
-            self.latest = done
         return own, waited
-
-    def totals(self, end: float) -> dict[str, float]:
-        """Seconds by category from the start to `end`. More events may follow."""
-        rest = copy.copy(self)
-        rest.seconds = self.seconds.copy()
-        rest._edges = self._edges.copy()
-        rest._open = self._open.copy()
-        rest._advance(end, self._idle)
-        return dict(rest.seconds)
 
     def _advance(self, until: float, category: str, spans_since: float = 0.0) -> float:
         """Moves the cursor to `until`, and returns the part that no span took from `category`."""

@@ -40,7 +40,9 @@ class RunLog:
             data = self.store.tail(layout.stream_path(self.run, stream, attempt), _TAIL_BYTES)
         except FileNotFoundError:
             return []
-        return list(parse_lines([data]))
+        # The first line is likely torn, which would send its whole block the slow way.
+        first, _, rest = data.partition(b"\n")
+        return list(parse_lines([first + b"\n", rest]))
 
     def _check_format(self, record: dict[str, Any]) -> None:
         version = str(record.get("format", layout.FORMAT))[:20]
