@@ -11,8 +11,6 @@ from flax_profiling._engine import private_jax, sigterm
 from flax_profiling._errors import logger
 from flax_profiling._worker import Ticker
 
-# JAX's sync begins when a process that was told to leave sets this key.
-_NOTICE_KEY = "RECEIVED_PREEMPTION_NOTICE"
 _WATCH_SECONDS = 2.0
 
 
@@ -49,7 +47,7 @@ class Preemption:
         if not self.synced:
             return False
         missed = self.reached(Preemption._last_id + 1)
-        return self.reached(step) or missed or _notice_is_posted()
+        return self.reached(step) or missed or private_jax.preemption_is_noticed()
 
     def watch(self, on_notice: Callable[[], None]) -> None:
         """Calls `on_notice` from another thread once JAX's sync has begun.
@@ -59,7 +57,7 @@ class Preemption:
         """
 
         def look() -> None:
-            if self._watcher and not self._noticed and _notice_is_posted():
+            if self._watcher and not self._noticed and private_jax.preemption_is_noticed():
                 self._noticed = True
                 on_notice()
 
@@ -87,11 +85,3 @@ class Preemption:
 
     def _hear(self) -> None:
         self.signalled = True
-
-
-def _notice_is_posted() -> bool:
-    try:
-        private_jax.coordination_client().key_value_try_get(_NOTICE_KEY)
-    except Exception:
-        return False
-    return True

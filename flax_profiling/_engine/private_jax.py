@@ -22,6 +22,15 @@ def coordination_client() -> Any:
     return client if hasattr(client, "key_value_try_get") else None
 
 
+def preemption_is_noticed() -> bool:
+    """Whether JAX's preemption sync has begun, as it does when any process is told to leave."""
+    try:
+        coordination_client().key_value_try_get("RECEIVED_PREEMPTION_NOTICE")
+    except Exception:
+        return False
+    return True
+
+
 def raw_session(options: Any) -> "RawSession | None":
     """Starts a trace that stops into bytes, skipping the slow export to JSON."""
     session_type = _find("jax._src.lib", "_profiler", "ProfilerSession")
