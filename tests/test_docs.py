@@ -10,7 +10,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The other pages' examples need a bucket, a service or several processes.
 RUNNABLE = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("loop", "profiling", "metrics", "extending", "migrating")),
+    *(
+        f"docs/{name}.md"
+        for name in ("loop", "checkpoints", "profiling", "metrics", "extending", "migrating")
+    ),
 ]
 
 

@@ -142,7 +142,7 @@ def main(arguments: Sequence[str]) -> int:
         config = load_config(arguments)
         connect_processes(config)
         result = train(config, losses)
-    except (ValueError, OSError, ImportError, fp.ProfilerError) as error:
+    except (ValueError, OSError, ImportError, RuntimeError) as error:
         # Before the first step these mean a bad setting, and their message says how to fix it.
         if losses.began:
             raise
