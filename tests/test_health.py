@@ -267,7 +267,7 @@ def test_a_garbage_collection_is_named():
     gc.collect()
     end = time.monotonic()
     activity.close()
-    assert activity.during(start, end, (end - start) / 2) == GARBAGE_COLLECTOR
+    assert activity.during(start, end, (end - start) / 2, "data") == GARBAGE_COLLECTOR
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="Only Linux tells")

@@ -23,13 +23,15 @@ class Reading(NamedTuple):
 def waited_for_cores(readings: Sequence[Reading], start: float, end: float, lost: float) -> bool:
     """Whether that explains the `lost` seconds between `start` and `end`."""
     before = [reading for reading in readings if reading.time <= start][-_USUAL_READINGS:]
-    pairs = [(a, b) for a, b in pairwise(before) if b.step > a.step]
-    if not pairs:
+    if not before:
         return False
-    usual_ran = median((b.ran - a.ran) / (b.step - a.step) for a, b in pairs)
-    usual_waited = median((b.waited - a.waited) / (b.step - a.step) for a, b in pairs)
     first = before[-1]
     last = next((reading for reading in readings if reading.time >= end), readings[-1])
+    pairs = [(a, b) for a, b in pairwise(before) if b.step > a.step]
+    if not pairs:
+        return last.waited - first.waited > _MIN_WAIT * lost
+    usual_ran = median((b.ran - a.ran) / (b.step - a.step) for a, b in pairs)
+    usual_waited = median((b.waited - a.waited) / (b.step - a.step) for a, b in pairs)
     steps = last.step - first.step
     more_waiting = last.waited - first.waited - usual_waited * steps
     # Readings fall inside steps, so up to one more may have been worked on.

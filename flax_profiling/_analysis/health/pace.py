@@ -29,8 +29,8 @@ _SAVING_FLOOR_SECONDS = 0.025
 _SAVING_SPIKE_FLOOR_SECONDS = 0.3
 
 
-# Gets a stretch of time and the seconds lost in it, and says what the training thread was doing.
-Where = Callable[[float, float, float], str]
+# Gets a start, an end, the seconds lost between them and their phase. Says what held the step up.
+Where = Callable[[float, float, float, str], str]
 
 
 class Baseline:
@@ -173,7 +173,7 @@ class Pace:
 
     def _cause(self, samples: Sequence[Sample], lost: float) -> tuple[str, str]:
         phase = self.baseline.slowest_phase(samples)
-        where = self._where(samples[0].time - samples[0].total, samples[-1].time, lost)
+        where = self._where(samples[0].time - samples[0].total, samples[-1].time, lost, phase)
         # Where the host waits for the device says nothing about why it is slow.
         return phase, where if phase != "device" or where in HOST_CAUSES else ""
 

@@ -33,11 +33,14 @@ class Activity:
     def look(self) -> None:
         self._places.append((self._now(), place(self._thread)))
 
-    def during(self, start: float, end: float, lost: float) -> str:
+    def during(self, start: float, end: float, lost: float, phase: str) -> str:
         collecting = sum(max(0.0, min(b, end) - max(a, start)) for a, b in self._collections.copy())
         if collecting > lost / 2:
             return GARBAGE_COLLECTOR
-        if waited_for_cores(self.contention.readings, start, end, lost):
+        # In the other two phases, the training thread may be waiting for XLA's.
+        alone = phase in ("data", "between_steps")
+        readings = self.contention.own_readings if alone else self.contention.readings
+        if waited_for_cores(readings, start, end, lost):
             return CORE_QUEUE
         places = Counter(where for time, where in self._places.copy() if start <= time <= end)
         return places.most_common(1)[0][0] if places else ""

@@ -23,6 +23,8 @@ class Contention:
         # For each thread followed, its seconds on a core and in the queue for one.
         self._threads = {self._training: _read(self._training)}
         self.readings = deque([Reading(now(), 0, 0.0, 0.0)], maxlen=_HISTORY)
+        # The same of the training thread alone.
+        self.own_readings = deque([Reading(now(), 0, *_read(self._training))], maxlen=_HISTORY)
         self._scanned: dict[str, float] = {}
         self._scan_interval = 0.5
         self._scan_at = now() if computes_on_host else float("inf")
@@ -35,10 +37,18 @@ class Contention:
             ran += max(0.0, after[0] - before[0])
             waited += max(0.0, after[1] - before[1])
         self.readings.append(Reading(now, step, ran, waited))
+        self.own_readings.append(Reading(now, step, *self._threads[self._training]))
         if now >= self._scan_at:
             self._scan_interval = min(2 * self._scan_interval, _MAX_SCAN_INTERVAL_SECONDS)
             self._scan_at = now + self._scan_interval
             self._follow_the_busiest()
+
+    def forget(self) -> None:
+        """Keeps only the latest reading."""
+        for readings in (self.readings, self.own_readings):
+            latest = readings[-1]
+            readings.clear()
+            readings.append(latest)
 
     def _follow_the_busiest(self) -> None:
         """On the CPU backend, XLA's threads are the device."""

@@ -40,6 +40,8 @@ class Slowness:
         with self._lock:
             self.activity.contention.read(self._session.recorder.last_step)
             timing = self._timing
+            if not timing.latest:  # The start's work says nothing about a step's.
+                self.activity.contention.forget()
             timing.add(events)
             timing.sampler.capturing = timing.sampler.capturing and OWNER.locked()
             if self._session.restorer is None:
