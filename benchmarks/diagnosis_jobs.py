@@ -1,0 +1,125 @@
+"""The jobs of diagnosis.py. Their steps are asynchronous and end in a collective."""
+
+import contextlib
+import time
+import timeit
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import flax_profiling as fp
+from sleepy_device import initial_state, sleepy_step
+
+_HANG_TIMEOUT_SECONDS = 1.0
+_HANG_SECONDS = 2.5
+
+
+class PlantedError(Exception):
+    pass
+
+
+class StepTimes(fp.Callback):
+    def __init__(self):
+        self.times = []
+
+    def on_event(self, run, event):
+        if event["type"] == "step":
+            self.times.append(event["time"])
+
+
+def run_jobs(plans, folder):
+    """Returns, for each job, when each of its steps finished."""
+    return [run_job(plan, folder) for plan in plans]
+
+
+def make_step(mesh, seconds, compute=False):
+    on_device = sleepy_step(seconds)
+
+    def train_step(state, batch):
+        if compute:
+            wide = jnp.resize(state, (384, 384))
+            wide = jax.lax.fori_loop(0, int(seconds * 400), lambda _, x: jnp.tanh(x @ x), wide)
+            state = wide[:16, :16]
+        else:
+            state, _ = on_device(state, None)
+        return state, {"loss": jax.lax.pmean(state.mean() * batch["x"].mean(), "data")}
+
+    specs = (P("data"), P())
+    sharded = jax.shard_map(train_step, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
+    return jax.jit(sharded)
+
+
+def run_job(plan, folder):
+    kind, seconds = plan["kind"], plan["seconds"]
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    state = jax.make_array_from_process_local_data(
+        NamedSharding(mesh, P("data")), np.asarray(initial_state())
+    )
+    train_step = make_step(mesh, seconds, plan["compute"])
+    usual_batch = {"x": np.ones(4, np.float32)}
+
+    times = StepTimes()
+    timeout = _HANG_TIMEOUT_SECONDS if kind == "hang" else None
+    callbacks = [times, fp.HealthCallback(hang_timeout_seconds=timeout), fp.MetricsCallback()]
+    if kind == "healthy":
+        evaluate = make_step(mesh, 3 * seconds)
+        callbacks += [
+            fp.CheckpointCallback(every=plan["save_every"]),
+            fp.EvalCallback(
+                lambda state: evaluate(state, usual_batch)[1], every=plan["eval_every"]
+            ),
+            fp.ProfileCallback(skip_first=50 if plan["capture"] else None),
+        ]
+
+    extra = _HANG_SECONDS if kind == "hang" else (plan.get("size", 1) - 1) * seconds
+    host_extra = extra
+    if plan["compute"] and kind != "hang":
+        # What a computing step takes depends on the machine and its load.
+        took = timeit.repeat(
+            lambda: jax.block_until_ready(train_step(state, usual_batch)), number=1
+        )
+        host_extra *= np.median(took) / seconds
+    if plan.get("phase") == "device":
+        slow_step = (
+            make_step(mesh, seconds + extra, plan["compute"]).lower(state, usual_batch).compile()
+        )
+
+    def strikes(number, phase=None):
+        if kind == "healthy" or plan["process"] not in (None, jax.process_index()):
+            return False
+        lasting = kind in ("slowdown", "input_bound", "straggler")
+        due = number >= plan["step"] if lasting else number == plan["step"]
+        return due and phase in (None, plan["phase"])
+
+    def delay(number, phase):
+        if extra and strikes(number, phase):
+            # A delay on the host costs nothing until the steps ahead of it have finished.
+            jax.block_until_ready(state)
+            time.sleep(host_extra)
+
+    def batches():
+        for number in range(1, plan["steps"] + 1):
+            delay(number, "data")
+            if kind == "recompile" and strikes(number):
+                yield {"x": np.ones(3, np.float32) if plan["phase"] == "shape" else np.ones(4, int)}
+            elif kind == "nonfinite" and strikes(number):
+                yield {"x": np.full(4, np.nan, np.float32)}
+            else:
+                yield usual_batch
+
+    run = fp.Run(name=plan["name"], output_dir=folder, callbacks=callbacks)
+    with contextlib.suppress(PlantedError), run:
+        state = run.restore(state)
+        for number, batch in enumerate(run.batches(batches()), 1):
+            delay(number, "between_steps")
+            with run.step() as step:
+                delay(number, "dispatch")
+                if kind == "crash" and strikes(number):
+                    raise PlantedError
+                slow = extra and strikes(number, "device")
+                state, metrics = (slow_step if slow else train_step)(state, batch)
+                step.report(metrics, state=state)
+    return times.times
