@@ -117,6 +117,11 @@ def test_a_second_slowdown_after_a_recovery_is_found():
     assert [step for _, _, step in process.found()] == [51, 551]
 
 
+def test_a_spike_within_the_start_of_a_slowdown_is_found_too():
+    process = Process().steps(50).steps(5, 0.15).steps(1, 2).steps(30, 0.15)
+    assert process.found() == [("slowdown", "device", 51), ("slow_step", "device", 56)]
+
+
 def test_a_slowdown_of_long_steps_takes_five():
     assert brief(Process().steps(10, 20).steps(5, 30).signs) == [("slowdown", "device", 11)]
 

@@ -14,6 +14,9 @@ _MIN_HISTORY = 5
 _SPIKE_RATIO = 2.5
 # A busy host delays a thread by this much with nothing wrong.
 _SPIKE_FLOOR_SECONDS = 0.05
+# Thousands of steps a second keep the recorder busy, and the loop then waits for the GIL.
+_TINY_STEP_SECONDS = 0.001
+_TINY_SPIKE_FLOOR_SECONDS = 0.15
 
 _SUSPECT_RATIO = 1.15
 _SLOWDOWN_RATIO = 1.2
@@ -65,7 +68,8 @@ class Baseline:
         self.usual = usual = totals[count // 2]
         # Steps that always vary, as with gradient accumulation, widen both limits.
         spread = totals[int(0.85 * (count - 1))] - usual
-        self.spike_above = usual + max((_SPIKE_RATIO - 1) * usual, _SPIKE_FLOOR_SECONDS, 4 * spread)
+        floor = _SPIKE_FLOOR_SECONDS if usual > _TINY_STEP_SECONDS else _TINY_SPIKE_FLOOR_SECONDS
+        self.spike_above = usual + max((_SPIKE_RATIO - 1) * usual, floor, 4 * spread)
         self.best = best = min(usual, self.best) if count == _HISTORY else usual
         margin = max(_SLOWDOWN_FLOOR_SECONDS, 2 * spread)
         self.suspect_above = best + max((_SUSPECT_RATIO - 1) * best, margin / 2)
@@ -147,9 +151,16 @@ class Pace:
         self._updated = slow[-1].time
         self._report(self._slowdown)
         self.baseline = Baseline(slow)
+        self._report_spikes()
         self._clear_streak()
 
     def _end_streak(self) -> None:
+        self._report_spikes()
+        for sample in self._streak:
+            self.baseline.add(sample)
+        self._clear_streak()
+
+    def _report_spikes(self) -> None:
         baseline, usual = self.baseline, self.baseline.usual
         for index, sample in enumerate(self._streak):
             if sample.total <= baseline.spike_above:
@@ -167,9 +178,6 @@ class Pace:
             ):
                 phase, where = self._cause([sample], lost)
                 self._report(Sign("slow_step", phase, step, step, lost, seconds, usual, where))
-        for sample in self._streak:
-            baseline.add(sample)
-        self._clear_streak()
 
     def _cause(self, samples: Sequence[Sample], lost: float) -> tuple[str, str]:
         phase = self.baseline.slowest_phase(samples)

@@ -13,6 +13,7 @@ from flax_profiling._worker import spawn
 
 _MIN_OVERDUE_SECONDS = 0.04
 _MIN_WAIT_SECONDS = 0.02
+_ON_TIME_WAIT_SECONDS = 0.1
 _MAX_WAIT_SECONDS = 0.5
 # If this thread oversleeps by so much, the whole process stood still, as under a debugger.
 _SUSPENDED_SECONDS = 5.0
@@ -71,7 +72,8 @@ class Watchdog:
         late = session.now() - session.last_done - max(1.5 * usual, _MIN_OVERDUE_SECONDS)
         if late >= 0 and not session.spans:
             self._activity.look()
-        return min(max(-late, late / 4, _MIN_WAIT_SECONDS), _MAX_WAIT_SECONDS)
+        wait = max(-late, _ON_TIME_WAIT_SECONDS) if late < 0 else max(late / 4, _MIN_WAIT_SECONDS)
+        return min(wait, _MAX_WAIT_SECONDS)
 
     def _check(self) -> None:
         session = self._session
