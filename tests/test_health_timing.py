@@ -247,6 +247,11 @@ def test_a_straggler_is_the_only_finding(count, delay, phase, healthy):
     assert sum(s.cost for s in job.signs if s.kind == "straggler") == pytest.approx(6, rel=0.1)
 
 
+def test_a_straggler_is_dated_from_its_first_slow_step():
+    job = Job(3).steps(43).steps(60, who=[1], between=0.05)
+    assert brief(job.signs) == [("straggler", "between_steps", 44)]
+
+
 def test_a_straggler_among_a_thousand_is_named_while_the_job_runs():
     job = Job(1000).steps(25, who=[617], data=0.05)
     assert [(sign.kind, sign.process) for sign in job.signs] == [("straggler", 617)]

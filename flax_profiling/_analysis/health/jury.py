@@ -90,9 +90,21 @@ class Jury:
         self._compared_at = now
         self._round += 1
         heard = {p: window for p, window in windows.items() if final or p in fresh or p in ended}
-        signs = self._stragglers.compare(heard, final)
+        signs = [self._dated(sign) for sign in self._stragglers.compare(heard, final)]
         self._straggled_until = max([self._straggled_until, *(sign.last_step for sign in signs)])
         return signs
+
+    def _dated(self, straggler: Sign) -> Sign:
+        """Windows give only a rough start. The process's own detectors may know the step."""
+        own = (
+            sign.step
+            for sign, _, _ in self._held
+            if (sign.process, sign.phase) == (straggler.process, straggler.phase)
+            and not (sign.ongoing or straggler.ongoing or sign.kind == "slow_step")
+        )
+        step = min(own, default=straggler.step)
+        earlier = (straggler.step - step) * (straggler.seconds - straggler.usual)
+        return straggler._replace(step=step, cost=max(0.0, straggler.cost + earlier))
 
     def _is_echo(self, sign: Sign, digests: Mapping[int, Digest]) -> bool:
         """Whether `sign` only shows something that is already known."""
