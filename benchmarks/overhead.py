@@ -108,8 +108,8 @@ class Loops:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=5000)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     logging.getLogger("flax_profiling").setLevel(logging.ERROR)  # The window that never comes.
     loops = Loops(options.steps)

@@ -23,13 +23,14 @@ def _word(address, offset=0):
     return ctypes.c_void_p.from_address(address + offset).value
 
 
+def interface_version():
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    return [int(re.search(rf"XLA_FFI_API_{part} (\d+)", header)[1]) for part in ("MAJOR", "MINOR")]
+
+
 def _answer_metadata(extension):
     """XLA first asks a handler which version of the interface it speaks."""
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
-    version = [
-        int(re.search(rf"XLA_FFI_API_{part} (\d+)", header)[1]) for part in ("MAJOR", "MINOR")
-    ]
-    (ctypes.c_int * 2).from_address(_word(extension, 24) + 24)[:] = version
+    (ctypes.c_int * 2).from_address(_word(extension, 24) + 24)[:] = interface_version()
 
 
 @functools.cache
@@ -56,8 +57,10 @@ def initial_state():
 
 def sleepy_step(seconds, donate=False):
     """A jitted step on `initial_state()` that keeps the device busy for `seconds`."""
-    target = _target(seconds)
+    return step_calling(_target(seconds), donate)
 
+
+def step_calling(target, donate=False):
     def step(state, batch):
         # With fewer operations than this product has, JAX would run the program at once.
         state = jnp.tanh(state @ state)
