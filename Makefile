@@ -20,7 +20,7 @@ demo: $(VENV)/.installed
 		$(if $(findstring run_name=,$(ARGS)),,run_name=demo-$$(date +%Y%m%d-%H%M%S)) $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
