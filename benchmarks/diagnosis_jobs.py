@@ -35,16 +35,25 @@ def run_jobs(plans, folder):
     return [run_job(plan, folder) for plan in plans]
 
 
-def make_step(mesh, seconds, compute=False):
-    on_device = sleepy_step(seconds)
+def make_step(mesh, seconds, compute=False, slow_seconds=None):
+    """Takes `slow_seconds` where `batch["slow"]` is set.
 
-    def train_step(state, batch):
-        if compute:
+    Both speeds are in one program, since the collectives of two programs need not meet.
+    """
+
+    def work(seconds):
+        def multiply(state):
             wide = jnp.resize(state, (384, 384))
             wide = jax.lax.fori_loop(0, int(seconds * 400), lambda _, x: jnp.tanh(x @ x), wide)
-            state = wide[:16, :16]
+            return wide[:16, :16]
+
+        return multiply if compute else lambda state: sleepy_step(seconds)(state, None)[0]
+
+    def train_step(state, batch):
+        if slow_seconds:
+            state = jax.lax.cond(batch["slow"], work(slow_seconds), work(seconds), state)
         else:
-            state, _ = on_device(state, None)
+            state = work(seconds)(state)
         return state, {"loss": jax.lax.pmean(state.mean() * batch["x"].mean(), "data")}
 
     specs = (P("data"), P())
@@ -58,8 +67,10 @@ def run_job(plan, folder):
     state = jax.make_array_from_process_local_data(
         NamedSharding(mesh, P("data")), np.asarray(initial_state())
     )
-    train_step = make_step(mesh, seconds, plan["compute"])
-    usual_batch = {"x": np.ones(4, np.float32)}
+    extra = _HANG_SECONDS if kind == "hang" else (plan.get("size", 1) - 1) * seconds
+    slow_seconds = seconds + extra if plan.get("phase") == "device" else None
+    train_step = make_step(mesh, seconds, plan["compute"], slow_seconds)
+    usual_batch = {"x": np.ones(4, np.float32), "slow": np.bool_(False)}
 
     times = StepTimes()
     timeout = _HANG_TIMEOUT_SECONDS if kind == "hang" else None
@@ -74,7 +85,6 @@ def run_job(plan, folder):
             fp.ProfileCallback(skip_first=50 if plan["capture"] else None),
         ]
 
-    extra = _HANG_SECONDS if kind == "hang" else (plan.get("size", 1) - 1) * seconds
     host_extra = extra
     if plan["compute"] and kind != "hang":
         # What a computing step takes depends on the machine and its load.
@@ -82,10 +92,6 @@ def run_job(plan, folder):
             lambda: jax.block_until_ready(train_step(state, usual_batch)), number=1
         )
         host_extra *= np.median(took) / seconds
-    if plan.get("phase") == "device":
-        slow_step = (
-            make_step(mesh, seconds + extra, plan["compute"]).lower(state, usual_batch).compile()
-        )
 
     def strikes(number, phase=None):
         if kind == "healthy" or plan["process"] not in (None, jax.process_index()):
@@ -119,7 +125,7 @@ def run_job(plan, folder):
                 delay(number, "dispatch")
                 if kind == "crash" and strikes(number):
                     raise PlantedError
-                slow = extra and strikes(number, "device")
-                state, metrics = (slow_step if slow else train_step)(state, batch)
+                slow = np.bool_(strikes(number, "device"))
+                state, metrics = train_step(state, {**batch, "slow": slow})
                 step.report(metrics, state=state)
     return times.times
