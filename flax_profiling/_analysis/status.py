@@ -5,6 +5,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from flax_profiling._proc import stat_fields
+
 # Covers the heartbeat, the delay of an upload, and some skew between clocks.
 RECENT_SECONDS = 120.0
 
@@ -28,8 +30,5 @@ def unended_status(manifest: dict[str, Any], last_record: float) -> str:
 
 
 def _alive(pid: object) -> bool:
-    try:
-        state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    except (OSError, ValueError, IndexError):
-        return False
-    return state != "Z"
+    fields = stat_fields(pid)
+    return bool(fields) and fields[0] != "Z"

@@ -7,12 +7,12 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from flax_profiling._analysis.status import machine_id
+from flax_profiling._proc import stat_fields
 from flax_profiling._redact import redact_argv, redact_text
 
 _PACKAGES = ("flax_profiling", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "libtpu")
@@ -40,9 +40,9 @@ def seconds_before_run() -> float:
         return 0.0
     try:
         # psutil rounds the boot time to a second, which a short job would notice.
-        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        ticks = int(stat_fields("self")[19])
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    except (OSError, AttributeError):
+    except (OSError, IndexError, AttributeError):
         import psutil
 
         age = time.time() - psutil.Process().create_time()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from flax_profiling._errors import describe, logger
+from flax_profiling._proc import stat_fields
 
 _PATIENCE_SECONDS = 2.0
 _EXIT_PATIENCE_SECONDS = 120.0
@@ -94,8 +95,5 @@ def _try_lock(file: TextIO) -> bool:
 
 def _is_exiting(pid: str) -> bool:
     """A killed process that holds much memory keeps its locks for seconds."""
-    try:
-        fields = Path(f"/proc/{int(pid)}/stat").read_text().rpartition(")")[2].split()
-    except (OSError, ValueError):
-        return False
-    return bool(int(fields[6]) & _DYING_FLAGS)
+    fields = stat_fields(pid) if pid.isdecimal() else []
+    return bool(fields and int(fields[6]) & _DYING_FLAGS)
