@@ -1,15 +1,24 @@
 """Background threads that never keep the process alive."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
 from flax_profiling._errors import describe, logger
+
+Item = TypeVar("Item")
 
 
 def spawn(name: str, target: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=target, name=f"flax_profiling.{name}", daemon=True)
     thread.start()
     return thread
+
+
+def take_all(queue: deque[Item]) -> list[Item]:
+    """Removes what is queued now. Other threads may go on appending."""
+    return [queue.popleft() for _ in range(len(queue))]
 
 
 class Ticker:

@@ -15,7 +15,7 @@ import numpy as np
 from flax_profiling._engine import private_jax
 from flax_profiling._engine.board import Board, Departure
 from flax_profiling._errors import describe, logger
-from flax_profiling._worker import spawn
+from flax_profiling._worker import spawn, take_all
 
 # A topic and a JSON value.
 Decision = tuple[str, Any]
@@ -61,7 +61,7 @@ class Cluster:
         """Waits for the others to close too, or tells them of `error`. Only one call counts."""
 
     def _take(self) -> list[Decision]:
-        return [self._proposed.popleft() for _ in range(len(self._proposed))]
+        return take_all(self._proposed)
 
 
 class ServiceCluster(Cluster):

@@ -9,7 +9,7 @@ from flax_profiling._engine.findings import Findings
 from flax_profiling._engine.snapshot import Snapshot
 from flax_profiling._log.layout import Event
 from flax_profiling._log.writer import TICK_SECONDS, LogWriter, Row
-from flax_profiling._worker import Ticker
+from flax_profiling._worker import Ticker, take_all
 
 STEP_TIME = "perf/step_time_seconds"
 
@@ -60,7 +60,7 @@ class Recorder:
 
     def _record(self) -> None:
         self._findings.store_repeats()
-        batch = [self._queue.popleft() for _ in range(len(self._queue))]
+        batch = take_all(self._queue)
         if not batch:
             return
         events = [event for event, _ in batch]

@@ -12,7 +12,7 @@ from flax_profiling._log import layout
 from flax_profiling._log.layout import Event
 from flax_profiling._storage.append import AppendFile
 from flax_profiling._storage.workspace import Workspace
-from flax_profiling._worker import Ticker
+from flax_profiling._worker import Ticker, take_all
 
 TICK_SECONDS = 0.25
 HEARTBEAT_SECONDS = 5.0
@@ -80,7 +80,7 @@ class LogWriter:
     def _write_late_notes(self) -> None:
         """Uploads end after the log does, and a finding about them must still be stored."""
         with self._late_lock:
-            self._append("notes", "".join(map(_line, _take(self._notes))))
+            self._append("notes", "".join(map(_line, take_all(self._notes))))
             self._close_files()
 
     def _close_files(self) -> None:
@@ -92,7 +92,7 @@ class LogWriter:
 
     def _write(self) -> None:
         hurried, self._hurried = self._hurried, False
-        events = _take(self._events)
+        events = take_all(self._events)
         now = self._now()
         if not events and not self._ended and now - self._last_event > HEARTBEAT_SECONDS:
             events = [{"type": "heartbeat", "time": round(now, 6)}]
@@ -100,8 +100,8 @@ class LogWriter:
             self._last_event = now
             self._ended = self._ended or events[-1]["type"] == "attempt_end"
         self._append("events", "".join(map(_line, events)))
-        self._append("notes", "".join(map(_line, _take(self._notes))))
-        self._append("metrics", "".join(map(_metric_lines, _take(self._rows))))
+        self._append("notes", "".join(map(_line, take_all(self._notes))))
+        self._append("metrics", "".join(map(_metric_lines, take_all(self._rows))))
         if hurried:
             self._workspace.hurry()
 
@@ -125,10 +125,6 @@ class LogWriter:
         if not self._failing:
             self._failing = True
             self._on_failure(f"Cannot write the event log in {self._workspace.local}: {reason}.")
-
-
-def _take(queue: deque[Any]) -> list[Any]:
-    return [queue.popleft() for _ in range(len(queue))]
 
 
 def _line(event: Event) -> str:
