@@ -71,8 +71,9 @@ def main() -> None:
         began = time.time()
         result = trainer.fit(initial_state(), batches)
         took = time.time() - began
-        [attempt] = fp.load_job(result.directory).summary()["history"]
-        saving = fp.load_job(result.directory).summary()["goodput"]["seconds"]["checkpoint_save"]
+        summary = fp.load_job(result.directory).summary()
+        [attempt] = summary["history"]
+        saving = summary["goodput"]["seconds"]["checkpoint_save"]
         ends.append(saving + max(0.0, began + took - attempt["end_time"]))
 
     print(describe_machine())
