@@ -1,5 +1,6 @@
 """What checkpoints and the profiler need beyond the public `Run`. Nothing else may use it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +43,7 @@ class Internals:
     def pending_steps(self) -> int:
         return self._session.steps.pending
 
-    def settle(self, timeout: float | None = None) -> bool:
+    def settle(self, timeout: float = math.inf) -> bool:
         """Waits until the built-ins have seen every dispatched step, and hurries its delivery.
 
         False if one of them has found a value that makes the state not worth saving.

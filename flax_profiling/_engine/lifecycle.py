@@ -63,7 +63,7 @@ def begin_session(
     stack.callback(findings.store_repeats, at_once=True)
     watch_for_deletion(workspace, findings, stack)
     stack.callback(recorder.close, timeout)
-    steps = Steps(recorder, now)
+    steps = Steps(recorder, now, cluster.peer_failure)
     stack.callback(steps.close)
     recorder.emit(events.AttemptBegin(type="attempt_begin", time=start_time, format=layout.FORMAT))
     recorder.log.hurry()

@@ -1,6 +1,7 @@
 """The training thread's way through a run: its start, each step, and its end."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -19,13 +20,11 @@ from flax_profiling._engine.hooks import CleanUp, Hooks
 from flax_profiling._engine.internals import Internals
 from flax_profiling._engine.own_checkpoints import OwnCheckpoints
 from flax_profiling._engine.session import Session
+from flax_profiling._engine.steps import PATIENCE_AFTER_ERROR_SECONDS
 from flax_profiling._engine.stop import NONFINITE, PREEMPTED
 from flax_profiling._engine.stopping import Stopping
 from flax_profiling._engine.template import Template
 from flax_profiling._log import events
-
-# After an error the device may never finish, as when a peer has left a collective.
-_DRAIN_AFTER_ERROR_SECONDS = 10.0
 
 
 class Loop:
@@ -115,8 +114,8 @@ class Loop:
     def span(self, name: str) -> Iterator[None]:
         current = self.session.position.current
         # The run's end has already waited for the device, as far as that is safe.
-        if not self.forced_exit.is_ending:
-            self.session.steps.drain()
+        if not self.forced_exit.is_ending and not self.session.steps.drain():
+            raise RuntimeError(self.session.cluster.peer_failure())
         if current is not None and current.metrics is not None:
             jax.block_until_ready(current.metrics)
         with self.session.spans.around(name):
@@ -222,13 +221,15 @@ class Loop:
         session.position.current = None
         self.own_checkpoints.close()
         clean_up = CleanUp(None if state_is_whole else error)
-        patience = None if state_is_whole else min(_DRAIN_AFTER_ERROR_SECONDS, timeout / 3)
+        patience = math.inf if state_is_whole else min(PATIENCE_AFTER_ERROR_SECONDS, timeout / 3)
         try:
             self.internals.settle(patience)
         except BaseException as interrupt:
             # One Ctrl-C in this wait must not cost the last save.
             error = clean_up.error or interrupt
-        if state_is_whole:
+        if session.steps.pending and (failure := session.cluster.peer_failure()):
+            clean_up.error = clean_up.error or RuntimeError(failure)
+        elif state_is_whole:
             recorder.failure.check_state(session.position.step, session.position.state)
         if recorder.failure.error:
             clean_up.run(recorder.flush, timeout)  # The end hooks must have seen its finding.
@@ -236,7 +237,7 @@ class Loop:
             session.stop.overrule(NONFINITE)
         clean_up.run(self.hooks.deliver_events)
         self.hooks.end(clean_up)
-        if patience is None:
+        if state_is_whole:
             clean_up.run(session.steps.drain, timeout)  # For what those hooks logged.
         if clean_up.error is None and lifecycle.is_failure(error):
             clean_up.error = error

@@ -1,5 +1,7 @@
 """Follows dispatched steps until the device has finished them, and hands them to the recorder."""
 
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +15,21 @@ from flax_profiling._log import events
 # A step longer than this goes to disk at once, so that a kill loses no finished step.
 _PROMPT_SECONDS = 0.005
 _NO_VALUES = Snapshot((), [])
+# After an error the device may never finish, as when a peer has left a collective.
+PATIENCE_AFTER_ERROR_SECONDS = 10.0
+_SLICE_SECONDS = 0.5
 
 
 class Steps:
-    def __init__(self, recorder: Recorder, now: Callable[[], float]) -> None:
+    def __init__(
+        self, recorder: Recorder, now: Callable[[], float], peer_failure: Callable[[], object]
+    ) -> None:
         self._recorder = recorder
         self._now = now
         self._marker = StateMarker(self._cannot_mark)
         self._completions = Completions(self._finish, self._failed)
-        self.drain = self._completions.drain
+        self._peer_failure = peer_failure
+        self._give_up_at = math.inf
         self.close = self._completions.close
         # The latest step that finished, and when. One thread at a time finishes steps.
         self.done: int | None = None
@@ -30,6 +38,18 @@ class Steps:
     @property
     def pending(self) -> int:
         return self._completions.pending
+
+    def drain(self, timeout: float = math.inf) -> bool:
+        """Waits for the pending steps. False after `timeout`, or soon after a peer has failed."""
+        deadline = time.monotonic() + timeout
+        while self.pending:
+            now = time.monotonic()
+            if self._peer_failure():
+                self._give_up_at = min(self._give_up_at, now + PATIENCE_AFTER_ERROR_SECONDS)
+            if (left := min(deadline, self._give_up_at) - now) <= 0:
+                return False
+            self._completions.drain(min(left, _SLICE_SECONDS))
+        return True
 
     def submit(self, step: Step, times: tuple[float, ...]) -> None:
         """`times` are the moments of `before_us`, which docs/format.md describes."""
@@ -65,7 +85,7 @@ class Steps:
         if times is None:
             recorder.add((events.Log(type="log", step=number, time=done), snapshot))
             return
-        before = [round((done - time) * 1e6) for time in times]
+        before = [round((done - moment) * 1e6) for moment in times]
         event: events.StepDone = {"type": "step", "step": number, "time": done, "before_us": before}
         if updates != 1:
             event["updates"] = updates
