@@ -50,6 +50,7 @@ def main() -> None:
     starts: list[float] = []
     ends: list[float] = []
     first_batches: list[float] = []
+    evals: list[float] = []
     by_thread: dict[str, collections.Counter[str]] = {}
 
     def batches(completed_steps: int = 0) -> Iterator[int]:
@@ -68,6 +69,10 @@ def main() -> None:
             state, _ = step(state, batch)
         state.block_until_ready()
 
+    def evaluate(state: jax.Array) -> dict[str, jax.Array]:
+        evals.append(time.time())
+        return {"mean": state.mean()}
+
     def everything(folder: Path) -> None:
         callbacks = [
             fp.ProfileCallback(on_anomaly=True),
@@ -75,18 +80,14 @@ def main() -> None:
             fp.GoodputCallback(),
             fp.CheckpointCallback(every=steps),
             fp.HealthCallback(),
-            fp.EvalCallback(lambda state: {"mean": state.mean()}, every=steps),
+            fp.EvalCallback(evaluate, every=steps),
             fp.ProgressCallback(),
         ]
         trainer = fp.Trainer(step, name="job", output_dir=folder, callbacks=callbacks)
         began = time.time()
-        result = trainer.fit(initial_state(), batches)
-        took = time.time() - began
+        trainer.fit(initial_state(), batches)
         starts.append(first_batches[-1] - began)
-        summary = fp.load_job(result.directory).summary()
-        [attempt] = summary["history"]
-        saving = summary["goodput"]["seconds"]["checkpoint_save"]
-        ends.append(saving + max(0.0, began + took - attempt["end_time"]))
+        ends.append(time.time() - evals[-1])
 
     print(describe_machine())
     results = added(bare, {"all": everything}, options.rounds)
@@ -94,7 +95,7 @@ def main() -> None:
     print(f"bare loop: {base.wall:.2f} s for {steps} steps")
     print(f"every callback adds {extra.wall * 1e3:.0f} ms: {extra.wall / base.wall:.2%}")
     print(f"of that, opening and the trial save: {statistics.median(starts[1:]) * 1e3:.0f} ms")
-    print(f"of that, the one checkpoint and closing: {statistics.median(ends[1:]) * 1e3:.0f} ms")
+    print(f"of that, the eval, checkpoint and closing: {statistics.median(ends[1:]) * 1e3:.0f} ms")
     print(f"CPU time added, on all threads: {extra.cpu / steps * 1e6:.0f} µs a step")
     print("by thread, in the second half of the last round:")
     print_by_thread(by_thread["all"] - by_thread["bare"], steps - steps // 2)

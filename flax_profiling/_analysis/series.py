@@ -56,9 +56,9 @@ class Thinner:
             parts = max(1, round(len(steps) / self._size)) if self._size > 1 else 1
             edges = [len(steps) * part // parts for part in range(parts + 1)]
             for start, end in itertools.pairwise(edges):
-                columns = zip(*rows[start:end], strict=True)
+                part, columns = steps[start:end], zip(*rows[start:end], strict=True)
                 for key, column in zip(keys, columns, strict=False):
-                    self._add_column(key, steps[start:end], column)
+                    self._add_column(key, part, column)
         self._waiting, self._rows = {}, 0
 
     def _add_column(self, key: str, steps: list[int], values: Sequence[Any]) -> None:

@@ -16,7 +16,6 @@ from flax_profiling._engine.callback import Builtin
 from flax_profiling._engine.run import Run
 from flax_profiling._log.layout import Event, loss_key
 
-_REFRESH_SECONDS = 0.25
 _RECENT_STEPS = 200
 # What rich puts in place of stdout and stderr, so that lines appear above the bar.
 _proxies: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -60,7 +59,7 @@ class _Progress(Builtin):
         self._loss = ""
         self._shown = 0
         self._display = _display(run, every_seconds)
-        self._ticker = Ticker("progress", min(_REFRESH_SECONDS, every_seconds), self._show)
+        self._ticker = Ticker("progress", every_seconds, self._show)
 
     def observe(self, run: Run, events: Sequence[Event]) -> None:
         steps = [event for event in events[-_RECENT_STEPS:] if event["type"] == "step"]
@@ -69,10 +68,12 @@ class _Progress(Builtin):
         self._recent.extend(
             [_Finished(e["step"], e.get("updates", 1), e["interval_seconds"]) for e in steps]
         )
+        if self._recent and self._recent[-1].step != self._shown and self._display.is_due():
+            self._ticker.wake()
 
     def _show(self) -> None:
         recent = self._recent.copy()
-        if not recent or recent[-1].step == self._shown:
+        if not recent or recent[-1].step == self._shown or not self._display.is_due():
             return
         last, total = recent[-1], self._total
         # The first may have waited for a loader to start.
@@ -83,8 +84,8 @@ class _Progress(Builtin):
         if total and len(recent) > 1 and last.step < total:
             parts.append(f"ETA {duration(pace * (total - last.step))}")
         with printing():
-            if self._display.show(last.step, "  ".join(filter(None, parts))):
-                self._shown = last.step
+            self._display.show(last.step, "  ".join(filter(None, parts)))
+        self._shown = last.step
 
     def on_run_end(self, run: Run, error: BaseException | None) -> None:
         self._display.ending = True
@@ -102,12 +103,13 @@ class _Lines:
         self._every_seconds = every_seconds
         self._printed = -math.inf
 
-    def show(self, step: int, text: str) -> bool:
-        if not self.ending and self._now() - self._printed < self._every_seconds:
-            return False
+    def is_due(self) -> bool:
+        """A bar always is, since it prints no line."""
+        return self.ending or self._now() - self._printed >= self._every_seconds
+
+    def show(self, step: int, text: str) -> None:
         self._printed = self._now()
         print(f"{self._name}  {text}", flush=True)
-        return True
 
     def close(self) -> None:
         pass
@@ -116,7 +118,7 @@ class _Lines:
 class _TerminalBar(_Lines):
     _bar: Any = None
 
-    def show(self, step: int, text: str) -> bool:
+    def show(self, step: int, text: str) -> None:
         if self._bar is None:
             from rich.progress import BarColumn, Progress, TextColumn
 
@@ -130,7 +132,6 @@ class _TerminalBar(_Lines):
             self._bar.start()
             _proxies.update(s for s in (sys.stdout, sys.stderr) if hasattr(s, "rich_proxied_file"))
         self._bar.update(self._task, completed=step, t=text, refresh=True)
-        return True
 
     def close(self) -> None:
         if self._bar is not None:
@@ -153,11 +154,10 @@ class _NotebookBar(_Lines):
         display = sys.modules["IPython.display"].display
         self._handle = display({"text/plain": self._name}, raw=True, display_id=True)
 
-    def show(self, step: int, text: str) -> bool:
+    def show(self, step: int, text: str) -> None:
         filled = min(20, 20 * step // self._total) if self._total else None
         bar = "" if filled is None else f"{'█' * filled}{'░' * (20 - filled)}  "
         self._handle.update({"text/plain": f"{self._name}  {bar}{text}"}, raw=True)
-        return True
 
 
 def _display(run: Run, every_seconds: float) -> _Lines:

@@ -4,6 +4,7 @@ import itertools
 import operator
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from flax_profiling._engine.arrays import on_its_device
 
 # How many steps are checked for metrics that finish before the state does.
 _TRIAL_STEPS = 8
+# Asking every array whether it is ready would slow steps that are far shorter than this.
+_TRUSTED_SECONDS = 0.002
 _IS_READY = operator.methodcaller("is_ready")
 _IS_DELETED = operator.methodcaller("is_deleted")
 
@@ -28,6 +31,8 @@ class Completions:
         # Each is written by one thread only, so neither needs a lock.
         self._submitted = 0
         self._finished = 0
+        # So many arrays were last seen to be ready together.
+        self._together, self._together_until = 0, 0.0
         self._thread = spawn("completions", self._watch)
 
     @property
@@ -60,15 +65,23 @@ class Completions:
                 item.set()
                 continue
             try:
-                # Each wait hands over the GIL, and one program's results are ready together.
-                wait_for(arrays[-1:])
-                if not all_ready(arrays):
-                    wait_for(arrays)
+                self._wait(arrays)
             except Exception as error:
                 self._on_error(item, error)
             self._finish(item)
             self._finished += 1
             del entry, item, arrays
+
+    def _wait(self, arrays: list[jax.Array]) -> None:
+        # Each wait hands over the GIL, and one program's results are ready together.
+        wait_for(arrays[-1:])
+        count, now = len(arrays), time.perf_counter()
+        if count == 1 or (count == self._together and now < self._together_until):
+            return
+        if all_ready(arrays[:-1]):
+            self._together, self._together_until = count, now + _TRUSTED_SECONDS
+        else:
+            wait_for(arrays)
 
 
 def all_ready(arrays: list[Any]) -> bool:

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import platform
+import re
 import socket
 import sys
 import time
@@ -88,7 +89,10 @@ def _versions() -> dict[str, str]:
     versions = {}
     for package in _PACKAGES:
         try:
-            versions[package] = importlib.metadata.version(package)
+            installed = importlib.metadata.distribution(package)
         except importlib.metadata.PackageNotFoundError:
             continue
+        # `version` parses the package's whole README too.
+        found = re.search(r"^Version: (\S+)", installed.read_text("METADATA") or "", re.MULTILINE)
+        versions[package] = found[1] if found else installed.version
     return versions

@@ -10,7 +10,9 @@ from flax_profiling._engine.callback import Builtin, Callback
 from flax_profiling._engine.findings import Findings
 from flax_profiling._engine.observers import Inbox, Observers
 
-Hook = Callable[..., Any]
+OnError = Callable[[Exception], None]
+# A callback's method, and what becomes of its errors if they are not to reach the loop.
+Hook = tuple[Callable[..., Any], OnError | None]
 
 
 def add_to(callbacks: list[Callback], callback: Callback, in_notebook: bool = False) -> None:
@@ -79,14 +81,23 @@ class Hooks:
         if self._event and self._inbox is None:
             self._inbox = self._observers.inbox("on_event")
         for derive in self._bound(callback, "derive_metrics"):
-            self._observers.derivers.append(derive)
+            self._observers.derivers.append(functools.partial(self.call, [derive]))
         for observe in self._bound(callback, "observe"):
+            call = functools.partial(self.call, [observe])
             may_block = not _is_ours(callback, "observe")
-            self._observers.add(f"{type(callback).__name__}.observe", observe, may_block)
+            self._observers.add(f"{type(callback).__name__}.observe", call, may_block)
 
-    def call(self, hooks: Iterable[Hook], argument: object) -> None:
-        for hook in hooks:
-            hook(argument)
+    def call(self, hooks: Iterable[Hook], *arguments: Any) -> Any:
+        """Returns what the last one does."""
+        result = None
+        for method, on_error in hooks:
+            try:
+                result = method(self._run, *arguments)
+            except Exception as error:
+                if on_error is None:
+                    raise
+                on_error(error)
+        return result
 
     def deliver_events(self) -> None:
         if self._inbox is not None and (waiting := self._inbox.waiting):
@@ -96,36 +107,33 @@ class Hooks:
     def end(self, clean_up: CleanUp) -> None:
         failure = clean_up.error
         for hook in self._run_end:
-            clean_up.run(hook, failure)
+            clean_up.run(self.call, [hook], failure)
 
     def close(self, clean_up: CleanUp) -> None:
         for hook in self._run_closed:
-            clean_up.run(hook)
+            clean_up.run(self.call, [hook])
 
     def _bound(self, callback: Callback, name: str) -> tuple[Hook, ...]:
-        """The hook with the run filled in; none if it is not overridden."""
-        hook, run = getattr(callback, name), self._run
-        if getattr(hook, "__func__", None) is getattr(Callback, name) or not callable(hook):
+        """None if the method is not overridden."""
+        method = getattr(callback, name)
+        if getattr(method, "__func__", None) is getattr(Callback, name) or not callable(method):
             return ()
         ours, where = _is_ours(callback, name), f"{type(callback).__name__}.{name}"
         if name.startswith("on_") and (not ours or getattr(callback, "_raises", False)):
-            return (functools.partial(hook, run),)
+            return ((method, None),)
         if name == "derive_metrics" and not ours:
-            hook = functools.partial(_as_floats, hook)
+            method = functools.partial(_as_floats, method)
 
-        def guarded(*arguments: Any) -> Any:
-            try:
-                return hook(run, *arguments)
-            except Exception as error:
-                if not ours:
-                    message = f"{where} failed, and training goes on: {describe(error)}."
-                    self._findings.report("callback_failed", message, "Mend it.", key=where)
-                elif isinstance(error, ProfilerError):
-                    raise
-                else:
-                    self._findings.internal_error(where, error)
+        def on_error(error: Exception) -> None:
+            if not ours:
+                message = f"{where} failed, and training goes on: {describe(error)}."
+                self._findings.report("callback_failed", message, "Mend it.", key=where)
+            elif isinstance(error, ProfilerError):
+                raise error
+            else:
+                self._findings.internal_error(where, error)
 
-        return (guarded,)
+        return ((method, on_error),)
 
 
 def _is_ours(callback: Callback, name: str) -> bool:
@@ -134,5 +142,5 @@ def _is_ours(callback: Callback, name: str) -> bool:
     return isinstance(callback, Builtin) and module.startswith("flax_profiling.")
 
 
-def _as_floats(derive: Hook, run: Any, event: Mapping[str, Any]) -> dict[str, float]:
+def _as_floats(derive: Callable[..., Any], run: Any, event: Mapping[str, Any]) -> dict[str, float]:
     return {str(key): float(value) for key, value in (derive(run, event) or {}).items()}

@@ -19,9 +19,10 @@ from flax_profiling._engine.observers import Observers
 from flax_profiling._engine.scalars import to_rows
 from flax_profiling._engine.snapshot import Snapshot, Snapshots
 from flax_profiling._log import events
-from flax_profiling._log.events import ReadOnly, ReadOnlyList
+from flax_profiling._log.events import ReadOnly
 from flax_profiling._log.layout import STEP_INTERVAL, STEP_TIME
-from flax_profiling._log.writer import TICK_SECONDS, LogWriter, Row
+from flax_profiling._log.lines import Row
+from flax_profiling._log.writer import TICK_SECONDS, LogWriter
 from flax_profiling._storage.workspace import Workspace
 
 # A larger batch keeps its arrays alive for so long that reading falls further behind.
@@ -132,7 +133,6 @@ class Recorder:
         scalars.setdefault(STEP_INTERVAL, interval)
         event = ReadOnly(
             raw,
-            before_us=ReadOnlyList(raw["before_us"]),
             seconds=seconds,
             interval_seconds=interval,
             data_wait_seconds=phases[0],

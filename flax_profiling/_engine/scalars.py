@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,9 @@ from flax_profiling._engine.snapshot import Deferred, Snapshot, join
 
 LookAgain = Callable[[str, bool], None]
 _FLOAT32 = {((), np.dtype(np.float32))}
+_AVAL = operator.attrgetter("aval")
+# The types of the latest values that were all float32 scalars. A step's are the same objects again.
+_latest_float32: list[Any] = []
 
 
 def to_rows(
@@ -49,7 +53,9 @@ def to_rows(
 def _floats(values: list[Any]) -> list[float]:
     """It raises unless each value is one number."""
     try:
-        if {(kind.shape, kind.dtype) for kind in {value.aval for value in values}} == _FLOAT32:
+        kinds = [*map(_AVAL, values)]
+        if kinds == _latest_float32 or {(kind.shape, kind.dtype) for kind in kinds} == _FLOAT32:
+            _latest_float32[:] = kinds
             return np.frombuffer(b"".join(values), np.float32).tolist()
     except (AttributeError, TypeError):
         pass  # Only a JAX array in the host's memory gives its bytes at once.

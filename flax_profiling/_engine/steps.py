@@ -85,7 +85,7 @@ class Steps:
         if times is None:
             recorder.add((events.Log(type="log", step=number, time=done), snapshot))
             return
-        before = [round((done - moment) * 1e6) for moment in times]
+        before = events.ReadOnlyList([round((done - moment) * 1e6) for moment in times])
         event: events.StepDone = {"type": "step", "step": number, "time": done, "before_us": before}
         if updates != 1:
             event["updates"] = updates

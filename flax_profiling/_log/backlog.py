@@ -38,9 +38,18 @@ class Backlog:
                     while self._bytes > rest:
                         self._writing.append(self._pop())
             write(b"".join(data for data, _ in self._writing))
-            with self._lock:
-                self.waiting -= sum(count for _, count in self._writing)
-                self._writing = []
+            self.end_writing()
+
+    def begin_writing(self, record: bytes) -> None:
+        """Holds one record that goes past an empty queue. `drain` writes it if the caller fails."""
+        self._writing = [(record, 1)]
+        self.waiting += 1
+
+    def end_writing(self) -> None:
+        with self._lock:
+            for _, count in self._writing:
+                self.waiting -= count
+            self._writing = []
 
     def _pop(self) -> tuple[bytes, int]:
         batch = self._batches.popleft()

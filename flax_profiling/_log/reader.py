@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import orjson
+
 from flax_profiling._common.errors import FormatError
 from flax_profiling._log import layout
 from flax_profiling._log.layout import Event
@@ -157,8 +159,8 @@ def parse_lines(chunks: Iterable[bytes]) -> Iterator[Event]:
 def parse_block(lines: bytes) -> list[Event]:
     try:
         # One call for a block is three times faster than one for each line.
-        records = json.loads(b"[" + lines.replace(b"\n", b",") + b"]", parse_constant=str)
-    except (ValueError, RecursionError):
+        records = orjson.loads(b"[" + lines.replace(b"\n", b",") + b"]")
+    except ValueError:
         records = map(_parse_one, lines.split(b"\n"))
     return _typed(records)
 

@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import itertools
-import json
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 from flax_profiling._common.errors import describe
 from flax_profiling._common.worker import Ticker, spawn, take_all
@@ -16,6 +15,7 @@ from flax_profiling._log import layout
 from flax_profiling._log.backlog import Backlog
 from flax_profiling._log.clock import ClockWatch
 from flax_profiling._log.layout import Event
+from flax_profiling._log.lines import Row, line_of, metric_lines
 from flax_profiling._log.repeats import Repeats
 from flax_profiling._storage.append import AppendFile
 from flax_profiling._storage.workspace import Workspace
@@ -26,15 +26,6 @@ STALL_SECONDS = 60.0
 # A disk that keeps filling and clearing warns this many times, and then at this interval.
 _PROMPT_WARNINGS = 10
 _WARNING_SECONDS = 3600.0
-
-_STEP_LINE = '{"type":"step","step":%d,"time":%.6f,"before_us":[%d,%d,%d,%d]}\n'
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=str).encode
-
-
-class Row(NamedTuple):
-    step: int
-    time: float
-    scalars: dict[str, float]
 
 
 class Totals(Protocol):
@@ -141,6 +132,8 @@ class LogWriter:
             self._fail(problem)
 
     def _write(self) -> None:
+        if self._write_lone_step():
+            return
         self._encode()
         hurried, self._hurried = self._hurried, False
         if hurried:
@@ -158,17 +151,38 @@ class LogWriter:
         if self._dropped():
             self._count_losses("more waited for the disk than is kept in memory", unwritten=False)
 
+    def _write_lone_step(self) -> bool:
+        """The short way for the usual reason to wake, at less than half the cost."""
+        events, (backlog, notes, rows) = self._events, self._backlogs.values()
+        with self._encode_lock:
+            has_more = self._rows or self._notes or backlog.waiting or notes.waiting or rows.waiting
+            is_unusual = self._hurried or self._failing or self.clock_watch.offset
+            if has_more or is_unusual or len(events) != 1 or events[0]["type"] != "step":
+                return False
+            self._last_event = events[0]["time"]
+            line = line_of(events.popleft())
+            backlog.begin_writing(line)
+        self._writing_since = time.monotonic()
+        try:
+            self._append("events", line)
+        except OSError:
+            return False  # The long way tries again, and reports it.
+        finally:
+            self._writing_since = None
+        backlog.end_writing()
+        return True
+
     def _encode(self) -> None:
         with self._encode_lock:
             self._encode_events()
             self._encode_notes()
             if rows := list(itertools.chain.from_iterable(take_all(self._rows))):
-                self._encoded = _encode_metrics(rows)
+                self._encoded = metric_lines(rows)
                 self._backlogs["metrics"].add(self._encoded[0], len(rows))
 
     def _encode_notes(self, ended: bool = False) -> None:
         if notes := self._repeats.sift(take_all(self._notes), ended or self._ended):
-            self._backlogs["notes"].add("".join(map(_line, notes)).encode(), len(notes))
+            self._backlogs["notes"].add(b"".join(map(line_of, notes)), len(notes))
 
     def _encode_events(self) -> None:
         events = take_all(self._events)
@@ -184,12 +198,12 @@ class LogWriter:
         if not self._started and any(event["type"] == "start" for event in events):
             # An earlier attempt that is still alive stops when it sees this record.
             self._started = self._hurried = True
-        lines = "".join(map(_line, events))
+        lines = b"".join(map(line_of, events))
         if not self._ended and (stepped or self.clock_watch.is_buried(len(lines))):
             offset = self.clock_watch.offset
-            lines += _line({"type": "clock", "time": events[-1]["time"], "offset": offset})
+            lines += line_of({"type": "clock", "time": events[-1]["time"], "offset": offset})
             self._hurried |= stepped
-        self._backlogs["events"].add(lines.encode(), len(events))
+        self._backlogs["events"].add(lines, len(events))
 
     def _drain(self, stream: str) -> str | None:
         try:
@@ -214,7 +228,7 @@ class LogWriter:
             path = layout.repeats_path(self._workspace.run_name, self._attempt)
             # The end of the attempt adds them to the notes, and reports a disk that fails.
             with contextlib.suppress(OSError):
-                self._workspace.replace(path, "".join(map(_line, repeats)).encode())
+                self._workspace.replace(path, b"".join(map(line_of, repeats)))
 
     def _dropped(self) -> int:
         return sum(backlog.dropped for backlog in self._backlogs.values()) - self._counted
@@ -245,29 +259,3 @@ class LogWriter:
             f"timing records and {notes} notes in this attempt: {reason}.",
             events + notes + rows,
         )
-
-
-def _line(event: Event) -> str:
-    if event["type"] == "step" and len(event) == len(event["before_us"]) == 4:
-        return _STEP_LINE % (event["step"], event["time"], *event["before_us"])
-    try:
-        return _encode(event) + "\n"
-    except ValueError:
-        return _encode(json.loads(json.dumps(event, default=str), parse_constant=str)) + "\n"
-
-
-def _encode_metrics(rows: Sequence[Row]) -> tuple[bytes, list[Event]]:
-    """One line for each stretch of rows with the same keys, which is then stored once."""
-    lines = []
-    records: list[Event] = []
-    for keys, group in itertools.groupby(rows, lambda row: tuple(row.scalars)):
-        steps, times, scalars = zip(*group, strict=True)
-        values: list[list[Any]] = [list(row.values()) for row in scalars]
-        record = {"type": "metrics", "keys": keys, "steps": steps, "times": times, "values": values}
-        try:
-            lines.append(_encode(record) + "\n")
-        except ValueError:
-            record["values"] = [list(map(layout.json_number, row)) for row in values]
-            lines.append(_encode(record) + "\n")
-        records.append(record)
-    return "".join(lines).encode(), records

@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 from flax_profiling._common.errors import logger
 from flax_profiling._engine.callback import RunInfo
 from flax_profiling._log import layout
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 from flax_profiling._storage.address import Location, resolve
 from flax_profiling._storage.append import AppendFile
 from flax_profiling._storage.backends import live_workspace

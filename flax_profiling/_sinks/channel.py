@@ -16,7 +16,7 @@ from flax_profiling._common.worker import spawn, take_all
 from flax_profiling._engine.callback import RunInfo
 from flax_profiling._log import layout
 from flax_profiling._log.layout import Event
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 from flax_profiling._sinks.base import Sink
 
 MAX_QUEUED_SCALARS = 250_000

@@ -9,7 +9,7 @@ import numpy as np
 
 from flax_profiling._engine.callback import RunInfo
 from flax_profiling._log.layout import Event
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 from flax_profiling._sinks.media import centres_of, pixels_of
 from flax_profiling._sinks.tracker import TrackerSink, flat_config
 

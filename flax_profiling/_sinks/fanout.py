@@ -8,7 +8,7 @@ from flax_profiling._engine.callback import Builtin
 from flax_profiling._engine.environment import shutdown_seconds
 from flax_profiling._engine.run import Run
 from flax_profiling._log.layout import Event
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 from flax_profiling._sinks.base import Sink, is_guest
 from flax_profiling._sinks.channel import Channel
 from flax_profiling._sinks.thinning import Thinning

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from flax_profiling._engine.callback import RunInfo
 from flax_profiling._log import layout
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 from flax_profiling._sinks.base import FileSink, local_path
 from flax_profiling._storage.address import Location
 from flax_profiling._storage.append import AppendFile

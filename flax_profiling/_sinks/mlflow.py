@@ -17,7 +17,7 @@ from flax_profiling._engine.callback import RunInfo
 from flax_profiling._engine.run import Run
 from flax_profiling._log import layout
 from flax_profiling._log.layout import Event
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 from flax_profiling._sinks.base import is_guest
 from flax_profiling._sinks.channel import OPEN_SECONDS
 from flax_profiling._sinks.media import png_of

@@ -1,18 +1,19 @@
 """TensorBoard event files, from tensorboardX's protos."""
 
+import functools
 import json
 import os
 import struct
 import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flax_profiling._engine.callback import RunInfo
 from flax_profiling._engine.run import Run
 from flax_profiling._log import layout
 from flax_profiling._log.layout import Event
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 from flax_profiling._sinks.base import FileSink, local_path
 from flax_profiling._sinks.media import Shown, centres_of, png_of
 from flax_profiling._storage.address import Location
@@ -122,11 +123,16 @@ class TensorBoardSink(FileSink):
 
     def _framed(self, data: bytes) -> bytes:
         """A TFRecord. tensorboardX's own writer computes these checksums in pure Python."""
-        length = _LENGTH(len(data))
-        return length + _masked(self._crc32c(length)) + data + _masked(self._crc32c(data))
+        return _header(len(data), self._crc32c) + data + _masked(self._crc32c(data))
 
     def __repr__(self) -> str:
         return f"TensorBoardSink({str(self._log_dir)!r})" if self._log_dir else "TensorBoardSink()"
+
+
+@functools.lru_cache(maxsize=64)
+def _header(size: int, crc32c: Callable[[bytes], int]) -> bytes:
+    length = _LENGTH(size)
+    return length + _masked(crc32c(length))
 
 
 def _masked(crc: int) -> bytes:

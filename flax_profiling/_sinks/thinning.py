@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 
 
 class Thinning:

@@ -8,7 +8,7 @@ from typing import Any
 
 from flax_profiling._engine.callback import RunInfo
 from flax_profiling._log.layout import Event
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 from flax_profiling._sinks.base import BatchSink
 from flax_profiling._sinks.identity import first_start
 from flax_profiling._sinks.media import Shown

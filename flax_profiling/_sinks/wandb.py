@@ -15,7 +15,7 @@ from flax_profiling._engine.callback import RunInfo
 from flax_profiling._engine.environment import shutdown_seconds
 from flax_profiling._log import layout
 from flax_profiling._log.layout import Event
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 from flax_profiling._sinks.base import is_guest
 from flax_profiling._sinks.media import png_of
 from flax_profiling._sinks.tracker import TrackerSink, identity

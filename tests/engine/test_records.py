@@ -17,6 +17,7 @@ import flax_profiling as fp
 from flax_profiling._engine.findings import Findings
 from flax_profiling._engine.ownership import OvertakenError
 from flax_profiling._log import backlog, writer
+from flax_profiling._log.lines import Row
 from flax_profiling._sinks import channel
 from flax_profiling._storage import kept
 from flax_profiling._storage.append import AppendFile
@@ -181,6 +182,39 @@ def test_late_notes_and_findings_do_not_wait_for_each_other(tmp_path, monkeypatc
         thread.start()
         assert writing.wait(60)
     wait_until(lambda: not any(thread.is_alive() for thread in threads))
+
+
+@pytest.mark.parametrize("trouble", ["full", "stalled"])
+def test_steps_that_are_written_one_by_one_outlast_the_disks_trouble(
+    tmp_path, monkeypatch, trouble
+):
+    append, reached, mended = AppendFile.append, threading.Event(), threading.Event()
+
+    def troubled(self, data):
+        if b'"step":2,' in data and not mended.is_set():
+            reached.set()
+            if trouble == "full":
+                raise OSError(errno.ENOSPC, "No space left on device")
+            assert mended.wait(60)
+        append(self, data)
+
+    monkeypatch.setattr(AppendFile, "append", troubled)
+    monkeypatch.setattr(writer, "TICK_SECONDS", 0.01)
+    told = []
+    workspace = open_workspace(str(tmp_path), "job-0")
+    log = writer.LogWriter(workspace, 1, time.time, lambda *failure: told.append(failure))
+    for step in range(1, 6):
+        log.add_event({"type": "step", "step": step, "time": time.time(), "before_us": [0] * 4})
+        log.flush(0.05)
+        if step == 2:
+            assert reached.wait(60)
+        if step == 3:
+            log.add_rows([Row(3, 0.0, {"loss": 1.0})])  # In a stall, this encodes step 3 too.
+            mended.set()
+    log.close(60)
+    stored = strict_json_lines(tmp_path / "job-0/events-0001.jsonl")
+    assert [event["step"] for event in stored] == [1, 2, 3, 4, 5]
+    assert [lost for _, lost in told] == [0] * (trouble == "full")
 
 
 def delete(run):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import flax_profiling as fp
 from flax_profiling._engine.run import internals_of
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 from flax_profiling._sinks.channel import Channel
 from flax_profiling._storage.append import AppendFile
 from support.helpers import (

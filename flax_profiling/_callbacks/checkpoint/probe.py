@@ -56,7 +56,8 @@ def _save_and_read(folder: Folder, name: str, reader: Any, cluster: Cluster) -> 
     def look() -> None:
         if not folder.shows(name):
             raise FileNotFoundError("Orbax wrote it somewhere else")
-        reader.metadata(path)
+        if cluster.count > 1:
+            reader.metadata(path)
 
     # Orbax's barriers wait for ever for a process that has raised, so each first tries alone.
     values = on_all(cluster, reach) + np.arange(jax.device_count(), dtype=np.int32)

@@ -20,11 +20,11 @@ class Contention:
     def __init__(self, now: Callable[[], float], computes_on_host: bool) -> None:
         self._now = now
         self._training = str(threading.get_native_id())
-        # For each thread followed, its seconds on a core and in the queue for one.
-        self._threads = {self._training: _read(self._training)}
+        self._threads = {self._training: _Thread(self._training)}
         self.readings = deque([Reading(now(), 0, 0.0, 0.0)], maxlen=_HISTORY)
         # The same of the training thread alone.
-        self.own_readings = deque([Reading(now(), 0, *_read(self._training))], maxlen=_HISTORY)
+        own = self._threads[self._training].seconds
+        self.own_readings = deque([Reading(now(), 0, *own)], maxlen=_HISTORY)
         self._scanned: dict[str, float] = {}
         self._scan_interval = 0.5
         self._scan_at = now() if computes_on_host else float("inf")
@@ -32,12 +32,12 @@ class Contention:
     def read(self, step: int) -> None:
         now = self._now()
         _, _, ran, waited = self.readings[-1]
-        for thread, before in self._threads.items():
-            after = self._threads[thread] = _read(thread)
+        for thread in self._threads.values():
+            before, after = thread.seconds, thread.read()
             ran += max(0.0, after[0] - before[0])
             waited += max(0.0, after[1] - before[1])
         self.readings.append(Reading(now, step, ran, waited))
-        self.own_readings.append(Reading(now, step, *self._threads[self._training]))
+        self.own_readings.append(Reading(now, step, *self._threads[self._training].seconds))
         if now >= self._scan_at:
             self._scan_interval = min(2 * self._scan_interval, _MAX_SCAN_INTERVAL_SECONDS)
             self._scan_at = now + self._scan_interval
@@ -50,22 +50,46 @@ class Contention:
             readings.clear()
             readings.append(latest)
 
+    def close(self) -> None:
+        self._scan_at = float("inf")
+        for thread in self._threads.values():
+            thread.close()
+
     def _follow_the_busiest(self) -> None:
         """On the CPU backend, XLA's threads are the device."""
         with contextlib.suppress(OSError):
             # Loaders and writers may wait for a core without delaying a step.
             python = {str(thread.native_id) for thread in threading.enumerate() if thread.daemon}
-            seconds = {thread: _read(thread) for thread in set(os.listdir(_TASKS)) - python}
-            busiest = sorted(seconds, key=lambda t: self._scanned.get(t, 0.0) - seconds[t][0])
-            self._scanned = {thread: ran for thread, (ran, _) in seconds.items()}
-            followed = {self._training, *busiest[:_BUSIEST]}
-            self._threads = {thread: seconds.get(thread, (0.0, 0.0)) for thread in followed}
+            ran = {}
+            for each in set(os.listdir(_TASKS)) - python:
+                with contextlib.closing(_Thread(each)) as thread:
+                    ran[each] = thread.seconds[0]
+            busiest = sorted(ran, key=lambda each: self._scanned.get(each, 0.0) - ran[each])
+            self._scanned = ran
+            for thread in self._threads.values():
+                thread.close()
+            self._threads = {each: _Thread(each) for each in {self._training, *busiest[:_BUSIEST]}}
 
 
-def _read(thread: str) -> tuple[float, float]:
-    try:
-        with open(f"{_TASKS}/{thread}/schedstat", "rb", buffering=0) as file:
-            ran, waited, _ = file.read(128).split()
-        return int(ran) * 1e-9, int(waited) * 1e-9
-    except (OSError, ValueError):
-        return 0.0, 0.0
+class _Thread:
+    """Keeps its file open, since finding it takes ten times as long as reading it."""
+
+    def __init__(self, native_id: str) -> None:
+        self._descriptor = -1
+        with contextlib.suppress(OSError):
+            self._descriptor = os.open(f"{_TASKS}/{native_id}/schedstat", os.O_RDONLY)
+        self.seconds = self.read()
+
+    def read(self) -> tuple[float, float]:
+        """Its seconds on a core, and in the queue for one."""
+        try:
+            ran, waited, _ = os.pread(self._descriptor, 128, 0).split()
+            self.seconds = int(ran) * 1e-9, int(waited) * 1e-9
+        except (OSError, ValueError):
+            self.seconds = 0.0, 0.0
+        return self.seconds
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)

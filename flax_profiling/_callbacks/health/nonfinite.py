@@ -23,6 +23,8 @@ _MAX_LISTED = 8
 _MAX_TOLD = 5
 _MAX_WAITING = 1024
 _MAX_EARLY_ELEMENTS = 1024
+# A host that is well ahead of the device reads so many steps at once, which costs far less.
+_STEPS_AT_ONCE = 4
 _INDICES = re.compile(r"(/\d+)+$")
 
 
@@ -43,6 +45,7 @@ class Nonfinite(Builtin):
         self._structure: Any = None
         self._watched_at: list[int] = []
         self._waiting: deque[Any] = deque(maxlen=_MAX_WAITING)
+        self._steps_to_skip = 0
         self._prefetch = jax.default_backend() != "cpu"
 
     def on_step_end(self, run: Run, step: Step) -> None:
@@ -50,12 +53,16 @@ class Nonfinite(Builtin):
         if not self._checking_early:
             return
         try:
+            self._watch(step.metrics)
+            if self._steps_to_skip:
+                self._steps_to_skip -= 1
+                return
             # Entering the guard costs more than the look itself.
             if jax.config.jax_transfer_guard_device_to_host in (None, "allow"):
-                finite = self._look(step.metrics)
+                finite = self._look()
             else:
                 with jax.transfer_guard_device_to_host("allow"):
-                    finite = self._look(step.metrics)
+                    finite = self._look()
             if finite:
                 return
         except Exception:
@@ -78,9 +85,8 @@ class Nonfinite(Builtin):
                 _listed([key for key in self._keys if not key.startswith("perf/")]) or "none",
             )
 
-    def _look(self, metrics: Any) -> bool:
-        """Whether all watched values that are ready by now are finite."""
-        leaves, structure = jax.tree.flatten(metrics)
+    def _watch(self, metrics: Any) -> None:
+        leaves, structure = jax.tree_util.default_registry.flatten(metrics)
         if self._structure is None or structure != self._structure:
             self._structure = structure
             self._watched_at = [
@@ -91,7 +97,11 @@ class Nonfinite(Builtin):
         for index in self._watched_at:
             self._waiting.append(value := leaves[index])
             if self._prefetch and isinstance(value, jax.Array):
-                value.copy_to_host_async()
+                with jax.transfer_guard_device_to_host("allow"):
+                    value.copy_to_host_async()
+
+    def _look(self) -> bool:
+        """Whether all watched values that are ready by now are finite."""
         waiting = self._waiting
         while waiting:
             is_array = isinstance(waiting[0], jax.Array)
@@ -103,6 +113,8 @@ class Nonfinite(Builtin):
             host = np.asarray(value)
             if not (math.isfinite(host.item()) if host.size == 1 else np.isfinite(host).all()):
                 return False
+        if len(waiting) > 2 * _STEPS_AT_ONCE * len(self._watched_at):
+            self._steps_to_skip = _STEPS_AT_ONCE - 1
         return True
 
     def _stops(self, key: str) -> bool:

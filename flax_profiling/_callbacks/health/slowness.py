@@ -50,6 +50,8 @@ class Slowness(Builtin):
 
     def on_run_closed(self, run: Run) -> None:
         self.holdups.collector.close()
+        with self._lock:
+            self.holdups.contention.close()
         if self._host:
             self._host.close()
         if self._peers:

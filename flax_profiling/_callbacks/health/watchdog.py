@@ -35,7 +35,9 @@ class Watchdog(Builtin):
         self._progress = 0.0
         # The finding of the hang in progress, and until when its cost is counted.
         self._hang: tuple[str, int, float] | None = None
-        self._stopped = threading.Event()
+        # Held until the run ends. Waiting for a lock costs half as much as waiting for an event.
+        self._running = threading.Lock()
+        self._running.acquire()
 
     def on_run_begin(self, run: Run) -> None:
         self._run = run
@@ -50,35 +52,35 @@ class Watchdog(Builtin):
                 self._checkpoint = event["step"]
 
     def on_run_closed(self, run: Run) -> None:
-        self._stopped.set()
+        self._running.release()
         self._thread.join(environment.shutdown_seconds())
 
     def _watch(self) -> None:
         now = self._run.now
         try:
-            before = now()
-            while not self._stopped.wait(self._look()):
-                if now() - before > _SUSPENDED_SECONDS:
-                    self._since += now() - before
-                self._check()
+            before, wait = now(), _ON_TIME_WAIT_SECONDS
+            while not self._running.acquire(timeout=wait):
+                if (asleep := now() - before) > _SUSPENDED_SECONDS:
+                    self._since += asleep
+                activity = self._run.activity()
+                self._check(activity)
                 before = now()
+                wait = self._look(activity, before)
             self._end_hang()
         except Exception as error:
             message = f"The hang watchdog failed, and training goes on: {describe(error)}."
             self._run.report_finding("internal_error", message, advice=BUG_ADVICE)
 
-    def _look(self) -> float:
+    def _look(self, activity: Activity, now: float) -> float:
         """Returns how long to sleep: while steps come on time, until the next could be overdue."""
-        activity, usual = self._run.activity(), self._holdups.usual
-        late = self._run.now() - activity.since - max(1.5 * usual, _MIN_OVERDUE_SECONDS)
+        late = now - activity.since - max(1.5 * self._holdups.usual, _MIN_OVERDUE_SECONDS)
         if late >= 0 and activity.phase in STEP_PHASES:
             self._holdups.look()
         wait = max(-late, _ON_TIME_WAIT_SECONDS) if late < 0 else max(late / 4, _MIN_WAIT_SECONDS)
         return min(wait, _MAX_WAIT_SECONDS)
 
-    def _check(self) -> None:
+    def _check(self, activity: Activity) -> None:
         run = self._run
-        activity = run.activity()
         if activity.since != self._progress:
             self._progress, self._since = activity.since, run.now()
             self._end_hang()

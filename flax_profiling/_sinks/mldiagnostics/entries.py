@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from flax_profiling._log import layout
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 from flax_profiling._sinks.tracker import flat_config
 
 Entry = dict[str, Any]

@@ -9,7 +9,7 @@ from flax_profiling._common.errors import logger
 from flax_profiling._engine import environment
 from flax_profiling._engine.callback import RunInfo
 from flax_profiling._engine.run import Run
-from flax_profiling._log.writer import Row
+from flax_profiling._log.lines import Row
 from flax_profiling._sinks.base import is_guest
 from flax_profiling._sinks.identity import first_start
 from flax_profiling._sinks.mldiagnostics import sdk

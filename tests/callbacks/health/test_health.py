@@ -1,6 +1,7 @@
 """HealthCallback in real runs of one process. test_health_timing.py has the thresholds."""
 
 import gc
+import glob
 import hashlib
 import itertools
 import logging
@@ -280,12 +281,29 @@ def test_the_wait_for_a_shared_core_is_measured():
         while time.thread_time() < until:
             hashlib.sha256(bytes(1 << 20))  # Releases the GIL.
         contention.read(1)
+        contention.close()
         return contention.readings[-1]
 
     with ThreadPoolExecutor(3) as pool:
         readings = [future.result() for future in [pool.submit(spin) for _ in range(3)]]
     assert all(reading.ran == pytest.approx(0.15, abs=0.05) for reading in readings)
     assert sum(reading.waited for reading in readings) > 0.15
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="Only Linux tells")
+def test_a_run_leaves_no_file_of_the_kernel_open(tmp_path):
+    def held():
+        paths = map(os.path.realpath, glob.glob("/proc/self/fd/*"))
+        return sum(path.endswith("schedstat") for path in paths)
+
+    before = held()
+    fit(
+        tmp_path,
+        fp.HealthCallback(),
+        At(2, lambda _: wait_until(lambda: held() > before + 1)),
+        max_steps=3,
+    )
+    assert held() == before
 
 
 @pytest.mark.parametrize("phase", ["step", "data"])
