@@ -1,5 +1,6 @@
 """Tells steps that waited for a CPU core from steps that had more to do."""
 
+import os
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
@@ -18,6 +19,10 @@ class Reading(NamedTuple):
     step: int
     ran: float
     waited: float
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def waited_for_cores(readings: Sequence[Reading], start: float, end: float, lost: float) -> bool:

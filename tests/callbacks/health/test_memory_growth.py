@@ -81,6 +81,7 @@ def test_a_leak_is_reported_long_before_the_end_with_the_time_left(tmp_path, mon
     assert finding["bytes_per_second"] == pytest.approx(20 * MB)
     assert finding["seconds_left"] == pytest.approx(5000)
     assert finding["count"] == 1 and finding["last_step"] > 390
+    assert finding["expected_bytes"] == pytest.approx(20 * MB * 100, rel=0.01)
 
 
 def test_a_device_that_is_nearly_full_is_reported_at_once(tmp_path, monkeypatch):

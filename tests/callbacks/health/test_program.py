@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import flax_profiling as fp
-from flax_profiling._callbacks.health.program import executables, facts, wastes
+from flax_profiling._callbacks.health.program import callback_cost, executables, facts, wastes
 from support.helpers import (
     ListSink,
     findings,
@@ -230,21 +230,21 @@ def test_a_step_that_runs_out_of_memory_after_its_dispatch(tmp_path):
     assert told["program"]["temporary_bytes"] >= 4e14 and "TB of temporaries" in told["message"]
 
 
+def program_of(text):
+    compiled = product_step().lower(np.ones((2, 2)), 0).compile()
+    executable = types.SimpleNamespace(
+        get_parameter_shardings=lambda: None, get_compiled_memory_stats=compiled.memory_analysis
+    )
+    return facts.read_program(executable, types.SimpleNamespace(to_string=lambda: text), "step")
+
+
 def test_an_asynchronous_pair_is_one_collective():
-    text = """HloModule jit_step, num_partitions=4
+    program = program_of("""HloModule jit_step, num_partitions=4
 ENTRY %main (a: bf16[2,8]) -> bf16[8,8] {
   %a = bf16[2,8]{1,0} parameter(0), metadata={op_name="a"}
   %begin = (bf16[2,8]{1,0}, bf16[8,8]{1,0}) all-gather-start(%a), dimensions={0}
   ROOT %end = bf16[8,8]{1,0} all-gather-done(%begin), metadata={op_name="jit(step)/Net/up/dot"}
-}"""
-    executable = types.SimpleNamespace(
-        get_parameter_shardings=lambda: None,
-        get_compiled_memory_stats=product_step()
-        .lower(np.ones((2, 2)), 0)
-        .compile()
-        .memory_analysis,
-    )
-    program = facts.read_program(executable, types.SimpleNamespace(to_string=lambda: text), "step")
+}""")
     assert program.collectives == [("begin", "all-gather", 128, 1, "Net/up", None)]
 
     split = {"compute": 40, "collectives": 50, "copies": 0, "idle": 10}
@@ -255,6 +255,54 @@ ENTRY %main (a: bf16[2,8]) -> bf16[8,8] {
     # On a CPU, as much waiting comes from devices that share cores.
     crowded = {**capture, "platform": "cpu", "devices": 2 * os.cpu_count()}
     assert wastes.collective_bound(crowded, [program]) is None
+
+
+SUM_THEN_CUT = """HloModule jit_step, num_partitions=4
+ENTRY %main (a: f32[8,8], i: s32[]) -> f32[2,8] {
+  %a = f32[8,8]{1,0} parameter(0), metadata={op_name="a"}
+  %i = s32[] parameter(1), metadata={op_name="i"}
+  %dynamic-slice.1 = f32[2,8]{1,0} dynamic-slice(%a, %i, %i), dynamic_slice_sizes={2,8}
+  %sum = f32[8,8]{1,0} all-reduce(%a), replica_groups={}
+  ROOT %dynamic-slice.2 = f32[2,8]{1,0} dynamic-slice(%sum, %i, %i), dynamic_slice_sizes={2,8}
+}"""
+
+
+def test_cutting_a_devices_part_out_of_a_sum_goes_with_the_collective():
+    def speedup(op):
+        split = {"compute": 60, "collectives": 40, "copies": 0, "idle": 0}
+        ops = [{"name": op, "total_us": 10}]
+        capture = {"split_us": split, "platform": "gpu", "devices": 4, "ops": ops, "steps": [7]}
+        finding = wastes.collective_bound(capture, [program_of(SUM_THEN_CUT)])
+        return finding.details["expected_speedup"]
+
+    assert speedup("dynamic-slice.1") == round(100 / 60, 2)
+    assert speedup("dynamic-slice.2") == round(100 / 45, 2)
+
+
+def test_cpu_devices_that_wait_longer_than_their_collectives_take_are_not_badly_sharded():
+    def finding(microseconds):
+        split = {"compute": microseconds, "collectives": microseconds, "copies": 0, "idle": 0}
+        capture = {"split_us": split, "platform": "cpu", "devices": 1, "ops": [], "steps": [7]}
+        return wastes.collective_bound(capture, [program_of(SUM_THEN_CUT)])
+
+    assert finding(100).details["expected_speedup"] == 2
+    assert finding(100_000) is None
+
+
+@pytest.mark.parametrize(("busy_cores", "saved"), [(0, 0.95), (0.5, 0.5)])
+def test_what_a_cpu_computes_while_a_callback_waits_is_not_saved(monkeypatch, busy_cores, saved):
+    """The step is all of the loop's time, and nine tenths of it is spent in callbacks."""
+    clock = types.SimpleNamespace(ticks=0)
+    clock.perf_counter = lambda: clock.ticks / 100
+    cores = callback_cost.core_count() * busy_cores
+    monkeypatch.setattr(callback_cost, "time", clock)
+    monkeypatch.setattr(callback_cost, "_native_seconds", lambda: cores * clock.perf_counter())
+    monkeypatch.setattr(callback_cost, "_is_serving", lambda *_: clock.ticks % 10 > 0)
+    monkeypatch.setattr(callback_cost, "_cpu_seconds", lambda thread: 0.0)
+    cost = callback_cost.CallbackCost()
+    for clock.ticks in range(1, 101):
+        cost.look()
+    assert cost.share_saved(device=1.0, callbacks_a_second=1000) == pytest.approx(saved)
 
 
 def sharded_jobs(folder):

@@ -50,7 +50,7 @@ class MemoryWatch(Builtin):
         self._now = now
         self._memories = [_Memory("host", HostGauge()), _Memory("device", DeviceGauge())]
         self._lock = threading.Lock()
-        self._steps = 0
+        self._steps = self._first_step = 0
         self._compiling = 0.0
         self._began: float | None = None
         self._last = (-math.inf, 0)
@@ -68,7 +68,9 @@ class MemoryWatch(Builtin):
     def observe(self, run: Run, events: Sequence[Event]) -> None:
         for event in events:
             self._steps += event["type"] == "step"
-            if event["type"] == "span_end" and event["name"] == "compile":
+            if event["type"] == "start":
+                self._first_step = event["step"]
+            elif event["type"] == "span_end" and event["name"] == "compile":
                 self._compiling += event["time"] - event["start"]
         with self._lock:
             if not self._ended and self._steps >= _WARM_UP_STEPS:
@@ -80,9 +82,9 @@ class MemoryWatch(Builtin):
             self._ended = True
             for memory in self._memories:
                 trend = memory.growth.trend
-                if not trend or memory.reported:
-                    continue
-                if trend.seconds > (trend.last.time - (self._began or 0)) / 4:
+                if trend and memory.reported:
+                    self._tell_size(memory, trend)
+                elif trend and trend.seconds > (trend.last.time - (self._began or 0)) / 4:
                     if len(self._censuses) == 1:
                         self._take_census()
                     self._report(memory, trend)
@@ -111,7 +113,7 @@ class MemoryWatch(Builtin):
         trend, reported = memory.growth.trend, memory.reported
         if trend and reported:
             memory.reported = trend
-            self._run.report_finding(_KIND, "It goes on.", key=memory.key, ongoing=True)
+            self._tell_size(memory, trend)
         elif trend:
             lasting = any(trend.seconds >= s and trend.bytes >= b for s, b in _PATIENCE)
             left = _seconds_left(memory, trend)
@@ -126,6 +128,17 @@ class MemoryWatch(Builtin):
                 news = f"{memory.name.capitalize()} memory has levelled off, so that was no leak."
                 logger.warning("%s", news)
                 self._run.report_finding(_KIND, news, key=memory.key, withdrawn=True)
+
+    def _tell_size(self, memory: _Memory, trend: Trend) -> None:
+        self._run.report_finding(
+            _KIND, "It goes on.", key=memory.key, ongoing=True, expected_bytes=self._leaked(trend)
+        )
+
+    def _leaked(self, trend: Trend) -> int:
+        """Also since the last reading, and before the first if the growth was there by then."""
+        first, last = trend.first, trend.last
+        since = self._first_step if first.time == self._began else first.step
+        return round(trend.bytes * (self._run.completed_steps - since) / (last.step - first.step))
 
     def _take_census(self) -> None:
         self._census_count += 1
@@ -157,7 +170,7 @@ class MemoryWatch(Builtin):
             "bytes_per_second": rate,
             "seconds_left": left if left < math.inf else None,
             "arrays": arrays,
-            "expected_bytes": round(trend.bytes),
+            "expected_bytes": self._leaked(trend),
         }
         advice = (
             "Keep only what you need of each step, such as a scalar, and "

@@ -75,6 +75,8 @@ class Program:
     outputs: list[Output]
     constants: list[Constant]
     collectives: list[Collective]
+    # The ops that keep only a device's own part of a collective's result.
+    cuts: list[str]
     # The line of each callback that runs in every call, and how often.
     callbacks: Counter[Line | None]
     copies_of_the_work: int
@@ -113,6 +115,7 @@ def read_program(executable: Any, hlo: Any, name: str) -> Program:
         outputs=_outputs(module),
         constants=_constants(module),
         collectives=[_collective(op, module) for op in walk.ops if _is_collective(op.instruction)],
+        cuts=_cuts(module),
         callbacks=callbacks,
         copies_of_the_work=shardings.copies_of_the_work(module, pieces),
         callers=callers,
@@ -150,6 +153,16 @@ def _collective(op: Op, module: Module) -> Collective:
         module=parse_op_name(instruction.op_name)[0],
         line=_first(module.lines(instruction)),
     )
+
+
+def _cuts(module: Module) -> list[str]:
+    cuts = []
+    for computation in module.computations.values():
+        for each in computation.instructions.values():
+            if "dynamic-slice" in each.name:
+                whole = computation.instructions.get(next(iter(each.operands), ""))
+                cuts += [each.name] if whole and _is_collective(whole) else []
+    return cuts
 
 
 def _arguments(module: Module, pieces: list[shardings.Pieces]) -> list[Argument]:

@@ -1,6 +1,5 @@
 """The findings that follow from a program, with what each fix would gain."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import jax
 
 from flax_profiling._analysis.table import byte_size
+from flax_profiling._callbacks.health.cores import core_count
 from flax_profiling._callbacks.health.finding import Finding, at
 from flax_profiling._callbacks.health.program.facts import LARGE_BYTES, Collective, Program
 from flax_profiling._callbacks.health.source import Line
@@ -16,6 +16,8 @@ _LEAST_REPLICATED_FLOPS = 1e6
 # Updating a byte of state and summing its gradient over devices takes as long as so many FLOPs.
 _FLOPS_PER_STATE_BYTE = {"cpu": 80, "accelerator": 1500}
 _COLLECTIVE_SHARE = 0.3
+# The most that a collective between one process's CPU devices takes: once, and for each byte.
+_CPU_COLLECTIVE_US = 200, 0.002
 _LEAST_SPEEDUP = 1.05
 _MAX_NAMED = 3
 
@@ -120,15 +122,14 @@ def collective_bound(capture: Mapping[str, Any], programs: list[Program]) -> Fin
     """`capture` is the summary of a trace."""
     split = capture["split_us"]
     waited, total = split["collectives"], sum(split.values())
+    collectives = [each for program in programs for each in program.collectives]
     if capture["platform"] == "cpu":
-        # Devices that share a core take turns, and wait for each other in the next collective.
-        turns = max(1.0, capture["devices"] / _cores())
-        queued = min(waited, (split["compute"] + split["copies"]) * (turns - 1))
-        waited -= queued
+        waited = _waited_on_cpu(capture, collectives)
     if not total or waited < _COLLECTIVE_SHARE * total:
         return None
     seconds = {op["name"]: op["total_us"] for op in capture["ops"]}
-    collectives = [each for program in programs for each in program.collectives]
+    # The part of a sum that is cut away had to be written first, which costs half as much again.
+    cut = 1.5 * sum(seconds.get(name, 0) for program in programs for name in program.cuts)
     collectives.sort(key=lambda each: (-seconds.get(each.name, 0), -each.bytes * each.times))
     largest = collectives[:_MAX_NAMED]
     names = "; ".join(map(_describe, largest)) or ", ".join(
@@ -145,9 +146,21 @@ def collective_bound(capture: Mapping[str, Any], programs: list[Program]) -> Fin
             "step": min(capture["steps"], default=None),
             "share": split["collectives"] / total,
             "collectives": [plain_collective(each) for each in largest],
-            "expected_speedup": _speedup(waited / total),
+            "expected_speedup": _speedup((waited + min(cut, split["compute"] / 2)) / total),
         },
     )
+
+
+def _waited_on_cpu(capture: Mapping[str, Any], collectives: list[Collective]) -> float:
+    """Devices that share cores also wait for each other's turn, which no sharding mends."""
+    split, devices = capture["split_us"], capture["devices"]
+    turns = max(1.0, devices / core_count())
+    waited = split["collectives"] - (split["compute"] + split["copies"]) * (turns - 1)
+    if collectives and capture["steps"] and jax.process_count() == 1:
+        once, per_byte = _CPU_COLLECTIVE_US
+        longest = sum(each.times * (once + per_byte * each.bytes) for each in collectives)
+        waited = min(waited, longest * devices * len(capture["steps"]))
+    return float(waited)
 
 
 def plain_collective(collective: Collective) -> dict[str, Any]:
@@ -164,10 +177,6 @@ def _describe(collective: Collective) -> str:
     times = f", {collective.times} times a step" if collective.times > 1 else ""
     module = f" in {collective.module}" if collective.module else ""
     return f"{collective.kind} of {byte_size(collective.bytes)}{module}{at(collective.line)}{times}"
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _speedup(saved: float) -> float | None:

@@ -4,7 +4,6 @@ import statistics
 import sys
 import threading
 import time
-import traceback
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from flax_profiling._callbacks.health import source
 from flax_profiling._callbacks.health.finding import Finding
 from flax_profiling._callbacks.health.host.burst import prompt_switches
 from flax_profiling._callbacks.health.program import executables, wastes
+from flax_profiling._callbacks.health.program.callback_cost import CallbackCost
 from flax_profiling._callbacks.health.program.executables import Results
 from flax_profiling._callbacks.health.program.facts import Program
 from flax_profiling._callbacks.health.program.step import StepPrograms
@@ -160,7 +160,7 @@ class ProgramWatch(Builtin):
         calling = [program for program in step.programs.values() if program.callbacks]
         if calling and ("host_callback", "") not in self._reported:
             with prompt_switches():
-                saved = self._cost_of_callbacks()
+                saved = self._cost_of_callbacks(calling[0].callbacks.total())
             self._report(wastes.host_callback(calling[0], saved))
 
     def _judge_replication(self, program: Program, state: Counter[int]) -> None:
@@ -173,23 +173,17 @@ class ProgramWatch(Builtin):
             pass
         self._report(wastes.replicated_work(program, line, self._device_share()))
 
-    def _cost_of_callbacks(self) -> float:
+    def _cost_of_callbacks(self, count: int) -> float:
         """Samples the threads for a second, and returns the share of time to be saved."""
-        began = last = time.perf_counter()
-        inside, on_cpu = 0.0, jax.default_backend() == "cpu"
-        while last - began < _SAMPLED_SECONDS or len(self._timings) < _TIMED_STEPS:
-            if self._ending.wait(max(0.002, (last - began) / 500)):
+        cost, first = CallbackCost(), self._run.completed_steps
+        while cost.seconds < _SAMPLED_SECONDS or len(self._timings) < _TIMED_STEPS:
+            if self._ending.wait(max(0.002, cost.seconds / 500)):
                 break
-            now = time.perf_counter()
-            inside += (now - last) * _is_serving_a_callback(on_cpu)
-            last = now
-        if len(self._timings) < _TIMED_STEPS or last - began < _SAMPLED_SECONDS / 2:
+            cost.look()
+        if len(self._timings) < _TIMED_STEPS or cost.seconds < _SAMPLED_SECONDS / 2:
             return 0.0
-        callbacks, device = inside / (last - began), self._device_share()
-        if not on_cpu:
-            return min(callbacks, device)
-        # A CPU runs such a program on the calling thread, so the host's work is not hidden.
-        return 1 - max(device - callbacks, 1 - device)
+        calls = (self._run.completed_steps - first) / self._updates
+        return cost.share_saved(self._device_share(), count * calls / cost.seconds)
 
     def _device_share(self) -> float:
         with self._lock:
@@ -211,13 +205,3 @@ class ProgramWatch(Builtin):
         ):
             self._reported.add(key)
             finding.report(self._run)
-
-
-def _is_serving_a_callback(on_cpu: bool) -> bool:
-    """A program with callbacks also leaves JAX's fast dispatch, and a CPU waits for that too."""
-    for top in sys._current_frames().values():
-        names = {frame.f_code.co_name for frame, _ in traceback.walk_stack(top)}
-        executes = top.f_code.co_qualname == "ExecuteReplicated.__call__"
-        if "_wrapped_callback" in names or (on_cpu and "cache_miss" in names and not executes):
-            return True
-    return False
