@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from flax_profiling._callbacks.checkpoint import contents, probe
+from flax_profiling._callbacks.checkpoint import contents, interrupts, probe
 from flax_profiling._callbacks.checkpoint.folder import NOTES, PROBE, Folder
 from flax_profiling._callbacks.checkpoint.writer import NotSaved, Writer, on_all
 from flax_profiling._cluster.cluster import Cluster
@@ -66,6 +66,7 @@ class Archive:
     def is_hopeless(self) -> bool:
         return self.is_overtaken or self.failures >= _MAX_FAILURES
 
+    @interrupts.never_disguised()
     def open(self) -> None:
         """Lists the checkpoints, and proves that one can be saved and read. A collective."""
         folder, cluster = self._folder, self._cluster
@@ -102,6 +103,7 @@ class Archive:
             "Restore it yourself and pass start_step, or give the job another name."
         )
 
+    @interrupts.never_disguised()
     def restore(self, step: int, state: Any, item: str) -> Any:
         path = self._folder.path(step)
         try:

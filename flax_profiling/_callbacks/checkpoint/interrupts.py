@@ -1,4 +1,4 @@
-"""Holds back one Ctrl-C until a save is through."""
+"""What Ctrl-C does while Orbax is at work."""
 
 import contextlib
 import os
@@ -13,36 +13,63 @@ _NOTICE = b"\nFinishing the checkpoint first. Press Ctrl-C again to give it up.\
 @contextlib.contextmanager
 def one_held_back(on_second: Callable[[], object], *, had_one: bool = False) -> Iterator[None]:
     """Raises the first KeyboardInterrupt when the block ends, and a second at once."""
+    heard: list[KeyboardInterrupt] = []
+
+    def hear(interrupt: KeyboardInterrupt) -> None:
+        heard.append(interrupt)
+        if had_one or len(heard) > 1:
+            raise interrupt
+        _tell()
+
+    try:
+        with _passed_to(hear) as listens:
+            if listens and had_one:
+                _tell()
+            yield
+    finally:
+        if len(heard) + had_one > 1:
+            on_second()
+        elif heard:
+            # An error of the save stays visible, as this one's context.
+            raise heard[0]
+
+
+@contextlib.contextmanager
+def never_disguised() -> Iterator[None]:
+    """Orbax can turn a KeyboardInterrupt into an error that looks like a damaged checkpoint."""
+    heard: list[KeyboardInterrupt] = []
+
+    def hear(interrupt: KeyboardInterrupt) -> None:
+        heard.append(interrupt)
+        raise interrupt
+
+    try:
+        with _passed_to(hear):
+            yield
+    finally:
+        if heard:
+            raise heard[0] from None
+
+
+@contextlib.contextmanager
+def _passed_to(hear: Callable[[KeyboardInterrupt], None]) -> Iterator[bool]:
+    """Gives `hear` what the handler of SIGINT raises. Only the main thread can listen."""
     previous = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
+        yield False
         return
-    held: list[KeyboardInterrupt] = []
-    second = False
 
     def handle(number: int, frame: Any) -> None:
-        nonlocal second
         try:
             previous(number, frame)
         except KeyboardInterrupt as interrupt:
-            if held or had_one:
-                second = True
-                raise
-            held.append(interrupt)
-            _tell()
+            hear(interrupt)
 
     signal.signal(signal.SIGINT, handle)
     try:
-        if had_one:
-            _tell()
-        yield
+        yield True
     finally:
         signal.signal(signal.SIGINT, previous)
-        if second:
-            on_second()
-        elif held:
-            # An error of the save stays visible, as this one's context.
-            raise held[0]
 
 
 def _tell() -> None:

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import jax
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from orbax.checkpoint._src.serialization import serialization
 
 import flax_profiling as fp
 from flax_profiling._callbacks.checkpoint import archive, contents, finite, writer
@@ -183,6 +185,40 @@ def test_one_ctrl_c_lets_a_save_finish_and_a_second_ends_it(tmp_path):
     (seen,) = processes.run(interrupted_saves, tmp_path)
     assert len(seen) == 9 and seen == {name: "twice" not in name for name in seen}
     assert not list(tmp_path.glob("*twice/checkpoints/2"))
+
+
+def train_on_a_mesh(folder, steps):
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "a"), jax.P("a"))
+    state = jax.device_put(np.ones(1, np.float32), sharding)
+    return fit(folder, fp.CheckpointCallback(), state=state, max_steps=steps)
+
+
+def interrupted_reads(folder):
+    """Orbax turns whatever is raised while it reads a shard into an Exception of its own."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    train_on_a_mesh(folder, 2)
+    real_read, statuses = serialization._read_shard, []
+    # The first run is interrupted in its trial, and the second after that.
+    interrupted = iter([True, False, True])
+
+    async def read_shard(*arguments, **options):
+        if next(interrupted, False):
+            ctrl_c()
+        return await real_read(*arguments, **options)
+
+    serialization._read_shard = read_shard
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt) as raised:
+            train_on_a_mesh(folder, 4)
+        assert "damaged" not in "".join(traceback.format_exception(raised.value))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        statuses.append(summary(Path(folder, "job"))["status"])
+    return statuses
+
+
+def test_ctrl_c_in_a_restore_is_not_taken_for_a_damaged_checkpoint(tmp_path):
+    assert processes.run(interrupted_reads, tmp_path) == [["interrupted"] * 2]
+    assert saved(tmp_path) == ["2"]
 
 
 def killed_in_a_save(folder):
