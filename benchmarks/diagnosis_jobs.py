@@ -101,10 +101,14 @@ def run_job(plan, folder):
         return due and phase in (None, plan["phase"])
 
     def delay(number, phase):
-        if extra and strikes(number, phase):
-            # A delay on the host costs nothing until the steps ahead of it have finished.
+        if not (extra and strikes(number, phase)):
+            return
+        # A delay on the host costs nothing until the steps ahead of it have finished.
+        if kind != "input_bound" or number == plan["step"]:
             jax.block_until_ready(state)
-            time.sleep(host_extra)
+        # A loader that waited in every step would be a read of the result, and blamed as one.
+        beside_the_step = host_extra * seconds / extra if kind == "input_bound" else 0.0
+        time.sleep(host_extra + beside_the_step)
 
     def batches():
         for number in range(1, plan["steps"] + 1):
