@@ -82,7 +82,8 @@ def observed(how, tmp_path, *words, options=(), code=0, **env):
     plain = how(words, tmp_path / "plain", **env)
     ours = how(["run", *options, *words], tmp_path / "ours", **env)
     assert plain.code == code, plain.err
-    assert (ours.code, ours.out) == (plain.code, plain.out), ours.err
+    assert ours.code == plain.code, ours.err
+    assert ours.out.split("\n") == plain.out.split("\n"), ours.err
     assert ours.err.partition("Traceback")[2] == plain.err.partition("Traceback")[2]
     return ours
 

@@ -37,7 +37,9 @@ def doubled(x):
     return 2 * x
 
 
-trainer, params, (x, y) = Trainer(), toy.weights(), next(toy.batches(1))
+trainer, (x, y) = Trainer(), next(toy.batches(1))
+# JAX lets go of a NumPy argument at a time of its own, so a weak reference to one would vary.
+params = jax.tree.map(jax.numpy.array, toy.weights())
 for number in range(14):
     before = weakref.ref(params["w"])
     params, loss = trainer.step(params, x, y, train=True)
