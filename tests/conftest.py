@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 import warnings
 from pathlib import Path
@@ -35,6 +36,8 @@ for _name in ("http_proxy", "https_proxy", "all_proxy"):
     os.environ.pop(_name.upper(), None)
 
 loopback_guard.install()
+# A shell starts background jobs with SIGINT ignored, and each child would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 # Orbax drops these when a save fails early, and they are collected in a later test or at the end.

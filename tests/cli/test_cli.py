@@ -213,11 +213,7 @@ def test_a_closed_pipe_is_quiet(job):
 
 def test_ctrl_c_is_quiet(job):
     write_attempt(job, [1.0], notes=[finding("long", 1, "x" * 10**6)])
-    # A shell starts background jobs with SIGINT ignored, and Python would keep it so.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    child = start("summary", job, "--json")
-    signal.signal(signal.SIGINT, before)
-    with child:
+    with start("summary", job, "--json") as child:
         # The command has begun to print more than the pipe holds, so it cannot have ended.
         assert os.read(child.stdout.fileno(), 1)
         child.send_signal(signal.SIGINT)

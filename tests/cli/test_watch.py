@@ -117,10 +117,7 @@ def test_a_terminal_gets_curves_and_is_left_as_it_was_found(tmp_path):
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     environment = {"PATH": os.defpath, "TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
     environment |= {key: value for key, value in os.environ.items() if key.startswith("PYTHONPATH")}
-    # A shell starts background jobs with SIGINT ignored, and Python would keep it so.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     child = start("watch", tmp_path / "job", stdin=theirs, stdout=theirs, env=environment)
-    signal.signal(signal.SIGINT, before)
     os.close(theirs)
     shown = b""
     with child, open(ours, "rb", buffering=0) as terminal:
