@@ -4,27 +4,37 @@
 
 The step sleeps in native code on JAX's CPU runtime, as the host would see an accelerator. It needs
 a C compiler, `cc`: a sleep in Python would compete with the callbacks for the GIL.
+
+Two more loops take turns with it. One leaves out `HealthCallback`, to show the advice's part. The
+other uses none of this library, to show what this machine charges for the saves and a log alone.
 """
 
 import argparse
 import collections
 import ctypes
+import functools
 import logging
+import queue
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
-from harness import added, describe_machine, print_by_thread, thread_seconds
+import orbax.checkpoint as ocp
+from harness import Variant, added, describe_machine, print_by_thread, thread_seconds
 
 import flax_profiling as fp
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.sleepy_device import initial_state, interface_version, step_calling
+
+Function = Callable[..., Any]
 
 
 def register_native_sleep(milliseconds: int = 30) -> str:
@@ -40,6 +50,31 @@ def register_native_sleep(milliseconds: int = 30) -> str:
     return name
 
 
+def by_hand(step: Function, batches: Function, evaluate: Function, folder: Path) -> None:
+    """A trial save, a line on disk as each step ends, the eval and one checkpoint. No more."""
+    state = initial_state()
+    losses: queue.SimpleQueue[jax.Array | None] = queue.SimpleQueue()
+
+    def log() -> None:
+        with (folder / "log").open("wb", buffering=0) as file:
+            while (loss := losses.get()) is not None:
+                file.write(b"%f %f\n" % (float(loss), time.time()))
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "trial", {"state": state})
+        checkpointer.wait_until_finished()
+        checkpointer.restore(folder / "trial", {"state": state})
+        logger = threading.Thread(target=log)
+        logger.start()
+        for batch in batches():
+            state, metrics = step(state, batch)
+            losses.put(metrics["loss"])
+        losses.put(None)
+        jax.block_until_ready(evaluate(state.block_until_ready()))
+        checkpointer.save(folder / "last", {"state": state})
+        logger.join()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
@@ -47,10 +82,11 @@ def main() -> None:
     options = parser.parse_args()
     logging.getLogger("flax_profiling").setLevel(logging.ERROR)
     steps, step = options.steps, step_calling(register_native_sleep())
-    starts: list[float] = []
-    ends: list[float] = []
+    # The seconds before the first batch, and from the eval on. Sleeps that overrun blur neither.
+    edges: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
     first_batches: list[float] = []
     evals: list[float] = []
+    halves: list[collections.Counter[str]] = []
     by_thread: dict[str, collections.Counter[str]] = {}
 
     def batches(completed_steps: int = 0) -> Iterator[int]:
@@ -60,45 +96,58 @@ def main() -> None:
                 before = thread_seconds()
             time.sleep(0.010)
             yield 0
-        used = thread_seconds() - before
-        by_thread["all" if len(used) > 2 else "bare"] = used
+        halves.append(thread_seconds() - before)
 
     def bare(folder: Path) -> None:
         state = initial_state()
         for batch in batches():
             state, _ = step(state, batch)
         state.block_until_ready()
+        by_thread["bare"] = halves[-1]
 
     def evaluate(state: jax.Array) -> dict[str, jax.Array]:
         evals.append(time.time())
         return {"mean": state.mean()}
 
-    def everything(folder: Path) -> None:
+    def with_callbacks(folder: Path, advises: bool = True) -> None:
         callbacks = [
             fp.ProfileCallback(on_anomaly=True),
             fp.MetricsCallback(tokens_per_step=8192),
             fp.GoodputCallback(),
             fp.CheckpointCallback(every=steps),
-            fp.HealthCallback(),
+            *([fp.HealthCallback()] if advises else []),
             fp.EvalCallback(evaluate, every=steps),
             fp.ProgressCallback(),
         ]
         trainer = fp.Trainer(step, name="job", output_dir=folder, callbacks=callbacks)
-        began = time.time()
         trainer.fit(initial_state(), batches)
-        starts.append(first_batches[-1] - began)
-        ends.append(time.time() - evals[-1])
 
+    def noting(name: str, variant: Variant) -> Variant:
+        def run(folder: Path) -> None:
+            began = time.time()
+            variant(folder)
+            edges[name].append((first_batches[-1] - began, time.time() - evals[-1]))
+            by_thread[name] = halves[-1]
+
+        return run
+
+    variants = {
+        "every callback": with_callbacks,
+        "without HealthCallback": functools.partial(with_callbacks, advises=False),
+        "by hand": functools.partial(by_hand, step, batches, evaluate),
+    }
     print(describe_machine())
-    results = added(bare, {"all": everything}, options.rounds)
-    base, extra = results["bare"], results["all"]
+    results = added(bare, {name: noting(name, v) for name, v in variants.items()}, options.rounds)
+    base = results.pop("bare")
     print(f"bare loop: {base.wall:.2f} s for {steps} steps")
-    print(f"every callback adds {extra.wall * 1e3:.0f} ms: {extra.wall / base.wall:.2%}")
-    print(f"of that, opening and the trial save: {statistics.median(starts[1:]) * 1e3:.0f} ms")
-    print(f"of that, the eval, checkpoint and closing: {statistics.median(ends[1:]) * 1e3:.0f} ms")
-    print(f"CPU time added, on all threads: {extra.cpu / steps * 1e6:.0f} µs a step")
-    print("by thread, in the second half of the last round:")
-    print_by_thread(by_thread["all"] - by_thread["bare"], steps - steps // 2)
+    for name, (wall, cpu) in results.items():
+        opening, closing = map(statistics.median, zip(*edges[name][1:], strict=True))
+        print(f"{name}: adds {wall * 1e3:.0f} ms, or {wall / base.wall:.2%}")
+        print(f"  opening and the trial save: {opening * 1e3:.0f} ms")
+        print(f"  the eval, checkpoint and closing: {closing * 1e3:.0f} ms")
+        print(f"  CPU time added, on all threads: {cpu / steps * 1e6:.0f} µs a step")
+    print("every callback by thread, in the second half of the last round:")
+    print_by_thread(by_thread["every callback"] - by_thread["bare"], steps - steps // 2)
 
 
 if __name__ == "__main__":
