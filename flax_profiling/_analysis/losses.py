@@ -1,5 +1,6 @@
 """What a job's goodput, restarts and captures show of lost time, with no detector's help."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -38,6 +39,12 @@ EXPLAINED_BY = {
 }
 # What an attempt pays once, and what restarts add. None of it is the pace of the steps.
 ONCE = ("startup", "compile", "checkpoint_restore", "downtime", "after_training")
+# Shorter steps are all overhead, and looking at the host would slow them.
+SHORT_STEP_SECONDS = 0.001
+SHORT_STEP_FIX = (
+    "Steps under 1 ms are too short to search for a line, and calling them is much of their cost. "
+    "Do several updates in one call with lax.scan, or use a larger batch."
+)
 _NOTABLE_SHARE = 0.1
 _NOTABLE_SECONDS = 1.0
 _NOTABLE_COLLECTIVES = 0.3
@@ -56,6 +63,8 @@ def notable(summary: dict[str, Any]) -> Iterator[Loss]:
     for name, seconds in summary["goodput"]["seconds"].items():
         if _recurs(name, summary) and seconds >= max(_NOTABLE_SECONDS, _NOTABLE_SHARE * steady):
             words, fix = WORDS.get(name, (f"the span {name!r}", "Run it less often, or faster."))
+            if name == "other" and has_short_steps(summary):
+                fix = SHORT_STEP_FIX
             cause = f"{seconds / steady:.0%} of the time after start-up went to {words}."
             yield Loss(name, cause, fix, speedup_without(seconds, summary))
 
@@ -65,12 +74,22 @@ def notable(summary: dict[str, Any]) -> Iterator[Loss]:
         yield Loss("restarts", restart_sentence(summary), _restart_fix(summary), speedup)
 
     steps, shares = capture_shares(summary)
-    if (share := shares.get("collectives", 0.0)) >= _NOTABLE_COLLECTIVES:
+    if (share := shares.get("collectives", 0.0)) >= _NOTABLE_COLLECTIVES and not _excused(summary):
         cause = (
             f"In the capture of {steps}, the devices spent {share:.0%} of the time in collectives."
         )
         fix = "Shard so that less crosses devices, or give each device a larger batch."
         yield Loss("collectives", cause, fix, _speedup(share, 1.0))
+
+
+def _excused(summary: dict[str, Any]) -> bool:
+    """CPU devices also wait for each other's cores, and `collective_bound` has told that apart."""
+    capture = typical_capture(summary["captures"])
+    return bool(capture and capture["summary"].get("platform") == "cpu" and summary["program"])
+
+
+def has_short_steps(summary: dict[str, Any]) -> bool:
+    return bool(0 < (summary["step_interval_seconds"]["mean"] or 0) < SHORT_STEP_SECONDS)
 
 
 def _recurs(name: str, summary: dict[str, Any]) -> bool:
@@ -151,12 +170,30 @@ def _restart_fix(summary: dict[str, Any]) -> str:
     return fixes[max(filter(fixes.get, fixes), key=seconds.get)]
 
 
-def capture_shares(summary: dict[str, Any]) -> tuple[str, dict[str, float]]:
-    """The steps of the most telling capture, in words, and the shares of its devices' time."""
+def capture_shares(
+    summary: dict[str, Any], at_usual_pace: bool = False
+) -> tuple[str, dict[str, float]]:
+    """The steps of the most telling capture, in words, and the shares of its devices' time.
+
+    `at_usual_pace` leaves out idling that other steps lack, such as a compile in the capture.
+    """
     capture = typical_capture(summary["captures"])
     split = capture["summary"].get("split_us") if capture else None
     if not capture or not isinstance(split, dict):
         return "", {}
     times = {k: v for k, v in split.items() if isinstance(v, int | float) and v > 0}
+    if at_usual_pace and "idle" in times:
+        busy = sum(times.values()) - times["idle"]
+        times["idle"] = min(times["idle"], max(1e-9, _usual_us(capture, summary) - busy))
     steps = f"steps {capture['first_step']}-{capture.get('last_step')}"
     return steps, {name: time / sum(times.values()) for name, time in times.items()}
+
+
+def _usual_us(capture: dict[str, Any], summary: dict[str, Any]) -> float:
+    """The devices' time in as many ordinary steps as were captured."""
+    try:
+        steps = capture["last_step"] - capture["first_step"] + 1
+        seconds = steps * capture["summary"]["devices"] * summary["step_interval_seconds"]["mean"]
+    except (KeyError, TypeError):
+        return math.inf
+    return float(seconds * 1e6)

@@ -13,6 +13,10 @@ MAX_ACTIONS = 3
 # A finding whose cost is below this share of the steps' time is listed, and not recommended.
 _NOTABLE_FINDING = 0.02
 _MOST_OF_IT = 0.75
+# Watching shorter steps slows them by enough to blur a prediction.
+_ROUGH_STEP_SECONDS = 0.005
+# Where goodput books the time that a slow step lost in each phase.
+_CATEGORIES = {"data": "data_wait", "between_steps": "other"}
 # These are always worth doing, also where the gain could not be worked out.
 WASTES = (
     "host_sync",
@@ -67,8 +71,16 @@ def ranked_advice(summary: dict[str, Any]) -> list[Action]:
 
 def all_advice(summary: dict[str, Any]) -> list[Action]:
     """What ends or harms the job, then what gains the most speed, then the most memory."""
-    ranked = [entry for group in _by_cause(summary) if (entry := _from_findings(group, summary))]
-    explained = {name for _, action in ranked for name in losses.EXPLAINED_BY.get(action.kind, ())}
+    ranked, explained = [], set[str]()
+    told: defaultdict[str, float] = defaultdict(float)
+    for group in _by_cause(summary):
+        if entry := _from_findings(group, summary):
+            ranked.append(entry)
+            explained.update(losses.EXPLAINED_BY.get(group[0]["kind"], ()))
+            if name := _CATEGORIES.get(str(group[0].get("phase"))):
+                told[name] += _cost(group)
+    seconds = summary["goodput"]["seconds"]
+    explained.update(name for name in told if told[name] >= _MOST_OF_IT * seconds[name])
     for loss in losses.notable(summary):
         if loss.name not in explained:
             gain = f"Up to {_faster(loss.speedup)}"
@@ -142,6 +154,8 @@ def _from_findings(
     kind, where, cause = finding["kind"], line_of(finding), finding["message"]
     if where and where.rpartition("/")[2] not in cause:
         cause = f"{cause.rstrip('.')} ({where})."
+    if kind == "slow_step" and (count := _number(finding, "count")) > 1:
+        cause += f" That happened {count:,.0f} times."
     action = Action(kind, "", cause, str(finding.get("advice") or ""), where)
     speedup, spared = _number(finding, "expected_speedup"), _number(finding, "expected_bytes")
     if _ends_the_job(finding, summary):
@@ -151,6 +165,8 @@ def _from_findings(
         return (_HARMFUL, 0.0), action._replace(gain="To protect its result")
     if speedup >= 1.005 and not _has_passed(group, summary):
         gain = _faster(speedup) + (f", and {byte_size(spared)} less memory" if spared > 0 else "")
+        if 0 < _number(finding, "seconds") < _ROUGH_STEP_SECONDS:
+            gain = f"Roughly {gain}"
         return (_FASTER, -speedup), action._replace(gain=gain, speedup=speedup)
     if spared > 0:
         return (_SMALLER, -spared), action._replace(gain=f"{byte_size(spared)} less memory")

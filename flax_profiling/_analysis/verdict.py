@@ -82,7 +82,7 @@ def _headline(summary: dict[str, Any], actions: list[Action]) -> str:
         took = "has taken" if summary["status"] == "running" else "took"
         return f"{text}. It {took} {duration(wall)}, and its steps are slower than they need be."
     text += f". {summary['goodput']['fraction']:.0%} of its {duration(wall)} went to training"
-    _, shares = losses.capture_shares(summary)
+    _, shares = losses.capture_shares(summary, at_usual_pace=True)
     computing = shares.get("compute", 0.0)
     if shares and computing < losses.stepping_share(summary) - _DISAGREEMENT:
         text += (
@@ -128,12 +128,15 @@ def _bound(summary: dict[str, Any], after_actions: bool) -> str:
     }
     name = max(recurring, key=recurring.__getitem__)
     words, share = losses.WORDS.get(name, (f"the span {name!r}",))[0], recurring[name] / steady
+    idle = losses.capture_shares(summary, at_usual_pace=True)[1].get("idle", 0.0)
+    if losses.has_short_steps(summary) and (idle >= 0.5 or (name == "other" and share > stepping)):
+        return f"The host sets the pace. {losses.SHORT_STEP_FIX}"
     if share > stepping:
-        return f"{start} Most of the time after start-up, {share:.0%}, went to {words}."
+        return f"{start} The largest part of the time after start-up, {share:.0%}, went to {words}."
     taken = f"{stepping:.0%} of the time after start-up"
     rest = f" Another {share:.0%} went to {words}." if share >= _NOTABLE_SHARE else ""
-    if (idle := losses.capture_shares(summary)[1].get("idle", 0.0)) >= 0.5:
-        return f"{start} The host sets their pace: the devices idle for {idle:.0%} of a capture."
+    if idle >= 0.5:
+        return f"{start} The host sets their pace: the devices idle for {idle:.0%} of the time."
     return f"{start} The job is bound by the step itself, which takes {taken}.{rest}"
 
 

@@ -23,16 +23,17 @@ def attempt(number=1, status="finished", steps=(0, 1000), times=(0, 100), **fiel
     }
 
 
-def job(*findings, history=None, split=None, **seconds):
+def job(*findings, history=None, split=None, platform="gpu", interval=0.1, **seconds):
     """1,000 steps. Keywords are seconds by category, beside 100 productive ones."""
     history = history or [attempt()]
-    trace = {"ops": [{}], "split_us": split}
+    trace = {"ops": [{}], "split_us": split, "platform": platform, "devices": 2}
     return {
         "status": history[-1]["status"],
         "step": history[-1]["last_step"],
         "attempts": len(history),
         "history": history,
         "step_time_seconds": {"median": 0.1},
+        "step_interval_seconds": {"mean": interval},
         "goodput": goodput.goodput(goodput.add_up([{"productive": 100, **seconds}]), 0),
         "checkpoint_advice": {"saves": 10, "interval_seconds": None},
         "checkpoints": [{"step": 500}],
@@ -148,6 +149,42 @@ def test_a_captures_shares_enter_the_verdict():
     idle = said(job(split={"compute": 30, "idle": 70}))
     assert "computed for only 30%" in idle and "30% computing, 70% idle" in idle
     assert "The host sets their pace" in idle
+
+
+def test_idling_that_only_the_capture_has_is_not_held_against_the_job():
+    # Five steps of 0.1 s on two devices, and a compile of a second among them.
+    text = said(job(split={"compute": 0.95e6, "idle": 2.05e6}))
+    assert "bound by the step itself" in text and "computed for only" not in text
+    assert "32% computing, 68% idle" in text
+    assert "idle for 70% of the time" in said(job(split={"compute": 0.3e6, "idle": 2.7e6}))
+
+
+def test_cpu_devices_that_wait_for_cores_are_left_to_the_detector():
+    summary = job(split={"compute": 20, "collectives": 80}, platform="cpu")
+    assert kinds(summary) == []
+    assert kinds({**summary, "program": None}) == ["collectives"]
+
+
+@pytest.mark.parametrize(("phase", "category"), [("between_steps", "other"), ("data", "data_wait")])
+def test_slow_steps_that_make_up_a_loss_are_its_only_action(phase, category):
+    stalls = finding("slow_step", 28, "Step 95 was slow.", phase=phase, count=8)
+    [action] = ranked_advice(job(stalls, **{category: 30}))
+    assert (action.kind, action.cause) == ("slow_step", "Step 95 was slow. That happened 8 times.")
+    assert kinds(job(stalls, **{category: 90})) == [category, "slow_step"]
+
+
+@pytest.mark.parametrize("waste", [{"other": 90}, {"split": {"compute": 4, "idle": 96}}])
+def test_steps_too_short_to_search_say_so_and_get_their_own_fix(waste):
+    short = said(job(interval=0.0004, **waste))
+    assert "too short to search" in short and "lax.scan" in short
+    assert "run.span" not in short and "Nothing was found" not in short
+    assert "lax.scan" not in said(job(**waste)) + said(job(interval=0.0004))
+
+
+@pytest.mark.parametrize(("seconds", "gain"), [(0.002, "Roughly 2.7 times"), (0.02, "2.7 times")])
+def test_a_prediction_for_short_steps_is_called_rough(seconds, gain):
+    [action] = ranked_advice(job(finding("eager_ops", 0, expected_speedup=2.7, seconds=seconds)))
+    assert action.gain == f"{gain} faster"
 
 
 def test_with_nothing_found_it_says_what_bounds_the_job():

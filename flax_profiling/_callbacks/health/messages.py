@@ -10,7 +10,9 @@ _DOING = {
 }
 _ADVICE = {
     "data": "Prefetch batches in the background, add loader workers, or read from faster storage.",
-    "between_steps": "Move that work to a background thread, or name it with run.span(...).",
+    "between_steps": (
+        "Do that work less often or in the background. If it is meant, name it with run.span(...)."
+    ),
     "dispatch": (
         "Look for Python work, transfers or reads of results in the step function, or capture "
         "the steps with ProfileCallback(on_anomaly=True)."

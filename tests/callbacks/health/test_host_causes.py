@@ -80,6 +80,18 @@ def test_a_helper_is_entered_only_if_one_of_its_lines_holds_the_time():
     assert verdict(*(part(WORK, [6, line], 10, 2) for line in (20, 21, 22)))[0][1] == 6
 
 
+def test_a_caller_is_named_with_its_costliest_statements():
+    [cause] = causes_in(profile(*(part(WORK, [6, 20 + n], 10 + n, 2) for n in range(3))))
+    assert cause.message.startswith("train.py:6, mostly at train.py:22 and train.py:21 and train")
+
+
+def test_the_gain_leaves_out_a_statement_that_needs_another_fix():
+    parts = part(TREES, [6], 30, 5), part(Doing.TRANSFER, [5], 20), part(TREES, [7], 10)
+    [cause] = causes_in(profile(*parts))
+    assert cause.message.startswith("train.py:6, with train.py:7, walks a large pytree for 40 ms")
+    assert 1 / cause.left == pytest.approx(3)
+
+
 def test_further_reads_are_named_since_the_wait_would_move_to_them():
     parts = part(READ, [5], 30, 30), part(READ, [7], 0.2), part(WORK, [8], 20)
     [cause] = causes_in(profile(*parts))

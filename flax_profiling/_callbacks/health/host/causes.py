@@ -1,5 +1,7 @@
 """Picks the causes in a profile that are worth a finding, and puts them into words."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -83,9 +85,8 @@ def causes_in(profile: Profile) -> Iterator[Cause]:
         if kind == "input_bound":
             yield Cause(kind, line, left)
             continue
-        lines = [line for line, _ in _costliest(profile.statements(part))]
         each = duration(seconds_of(part) / profile.steps)
-        others = _others(lines[1:])
+        others = _beside(line, _costliest(profile.statements(part)))
         message = f"{line}{others} {_WORDS[doing]} for {each} a step, {_idles(profile)}"
         yield Cause(kind, line, left, message, _FIXES[doing])
 
@@ -148,8 +149,12 @@ def _work(profile: Profile) -> Iterator[tuple[str, Doing, list[Slice]]]:
     rest = [e for e in rest if not (e.doing is Doing.TREES and e.place.lines[-1] in eager_lines)]
     yield "eager_ops", Doing.EAGER, eager
     yield "input_bound", Doing.WORK, loading
-    part = [each for _, group in _costliest(profile.statements(rest)) for each in group]
-    yield "host_bound", max(kinds[1:], key=lambda doing: _share(part, doing)), part
+    # The gain is that of one fix, so a statement that needs another fix is no part of it.
+    by_doing: defaultdict[Doing, list[Slice]] = defaultdict(list)
+    for _, group in _costliest(profile.statements(rest)):
+        by_doing[max(kinds[1:], key=functools.partial(_share, group))] += group
+    doing = max(kinds[1:], key=lambda doing: seconds_of(by_doing[doing]))
+    yield "host_bound", doing, by_doing[doing]
 
 
 def _set_off_by(part: Sequence[Slice], pauses: Sequence[Slice]) -> list[Slice]:
@@ -177,8 +182,15 @@ def _share(slices: Sequence[Slice], doing: Doing) -> float:
     return seconds_of(each for each in slices if each.doing is doing) / (seconds_of(slices) or 1.0)
 
 
-def _others(lines: Sequence[Line]) -> str:
-    return f", with {' and '.join(map(str, lines))}," if lines else ""
+def _beside(line: Line | None, statements: list[tuple[Line, list[Slice]]]) -> str:
+    """Names the statements that `line` calls, or else the others that do as it does."""
+    if len(statements) > 1 and all(line in group[0].place.lines for _, group in statements):
+        return _others([own for own, _ in statements], "mostly at")
+    return _others([own for own, _ in statements[1:]])
+
+
+def _others(lines: Sequence[Line], joint: str = "with") -> str:
+    return f", {joint} {' and '.join(map(str, lines))}," if lines else ""
 
 
 def _idles(profile: Profile) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from flax_profiling._analysis.losses import SHORT_STEP_SECONDS
 from flax_profiling._callbacks.health.beats import Beat
 from flax_profiling._callbacks.health.collector import Collector
 from flax_profiling._callbacks.health.host.burst import Burst, Target
@@ -31,8 +32,6 @@ _BUSY_LOOKS = 100
 _ROUGH_SECONDS = 3.0
 _FIRST_REST_SECONDS = 15.0
 _MAX_REST_SECONDS = 600.0
-# Shorter steps are all overhead, and looking would slow them.
-_MIN_STEP_SECONDS = 0.001
 
 Limits = Sequence[tuple[int, float]]
 
@@ -124,7 +123,7 @@ class HostWatch:
         lately = self._lately
         if self._run.now() >= self._rest_until:
             if lately.seconds >= READ_GAIN * (lately.seconds - lately.behind):
-                if lately.seconds > _MIN_STEP_SECONDS * lately.steps:
+                if lately.seconds > SHORT_STEP_SECONDS * lately.steps:
                     self._begin()
             elif self._causes:
                 self._conclude(None, [])
