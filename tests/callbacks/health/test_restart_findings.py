@@ -93,3 +93,12 @@ def test_a_slower_pace_must_last():
     assert finding.details["expected_speedup"] == pytest.approx(2)
     assert watch.slower_after_restart(earlier, [0.5] * 20 + [0.1] * 30, []) is None
     assert watch.slower_after_restart(earlier, [0.11] * 50, []) is None
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "is_found"),
+    [(2, 4, True), (2, 2.8, False), (0.4, 1.2, False), (12, 16, True)],
+)
+def test_short_steps_must_slow_down_by_more(before, now, is_found):
+    earlier = Earlier(1, {}, interval=before / 1000, first_wait=0)
+    assert bool(watch.slower_after_restart(earlier, [now / 1000] * 50, [])) == is_found

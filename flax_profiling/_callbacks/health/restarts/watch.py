@@ -25,8 +25,8 @@ from flax_profiling._log.layout import Event
 from flax_profiling._log.reader import RunLog
 from flax_profiling._storage.backends import open_store
 
-_SLOWER = 1.2
-_SLOWER_SECONDS = 0.003
+# Steps must take so many times as long and so many seconds more. Short ones wander further.
+_SLOWER = ((1.2, 0.003), (1.5, 0.001))
 _LEAST_TIMED_SECONDS = 1.0
 _TIMED_SECONDS = 30.0
 _SLOW_RESUME_SECONDS = 1.0
@@ -148,7 +148,9 @@ def slower_after_restart(
     earlier: Earlier, intervals: list[float], changed: list[Change]
 ) -> Finding | None:
     means, before = block_means(intervals), earlier.interval
-    if not means or not before or min(means) < max(_SLOWER * before, before + _SLOWER_SECONDS):
+    if not means or not before:
+        return None
+    if all(min(means) < max(times * before, before + more) for times, more in _SLOWER):
         return None
     now = statistics.median(means)
     return Finding(
