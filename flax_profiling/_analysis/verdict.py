@@ -22,6 +22,7 @@ _DISAGREEMENT = 0.25
 # These waste time that goodput counts as productive.
 _INSIDE_THE_STEP = (*WASTES, "collectives", "not_donated", "slowdown", "straggler")
 _ENOUGH_STEPS = 10
+_SEARCHED_SECONDS = 1.0
 
 
 class Verdict(NamedTuple):
@@ -131,6 +132,9 @@ def _bound(summary: dict[str, Any], after_actions: bool) -> str:
     idle = losses.capture_shares(summary, at_usual_pace=True)[1].get("idle", 0.0)
     if losses.has_short_steps(summary) and (idle >= 0.5 or (name == "other" and share > stepping)):
         return f"The host sets the pace. {losses.SHORT_STEP_FIX}"
+    is_brief = summary["program"] and steady - seconds["profiler"] < _SEARCHED_SECONDS
+    if is_brief and (share > stepping or idle >= 0.5):
+        start = "Its steps ended too soon to be searched for waste, which takes a second."
     if share > stepping:
         return f"{start} The largest part of the time after start-up, {share:.0%}, went to {words}."
     taken = f"{stepping:.0%} of the time after start-up"

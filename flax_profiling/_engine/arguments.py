@@ -21,6 +21,14 @@ _CALLS_KEPT = 4
 _MAX_LISTED = 3
 _JIT = re.compile(r"^[^#]*\b(filter_)?(p?jit|pmap)\b")
 _NEAR_LINES = 15
+# Those of JAX's settings that a `with` block often changes, and that each need a compile.
+_SETTINGS = (
+    "jax_default_matmul_precision",
+    "jax_default_device",
+    "jax_enable_x64",
+    "jax_numpy_dtype_promotion",
+    "jax_numpy_rank_promotion",
+)
 
 
 class _Leaf(NamedTuple):
@@ -36,6 +44,7 @@ class _Call(NamedTuple):
     leaves: dict[str, _Leaf]
     static: dict[str, tuple[int, str]]
     structure: int
+    context: dict[str, str]
 
 
 class Arguments:
@@ -64,6 +73,7 @@ class Arguments:
             {key: _leaf(value) for key, value in found.leaves.items()},
             {key: (hash(value), _short(value)) for key, value in found.static.items()},
             hash(found.structure),
+            _context(),
         )
         who = details.get("defined_at", name)
         earlier = self._calls.pop(who, [])
@@ -99,17 +109,29 @@ def _leaf(value: Any) -> _Leaf:
     return _Leaf(getattr(kind, "shape", ()), dtype, value.sharding if committed else None)
 
 
+def _context() -> dict[str, str]:
+    mesh = str(dict(jax.sharding.get_abstract_mesh().shape) or None)
+    return {"mesh": mesh} | {name: str(getattr(jax.config, name, None)) for name in _SETTINGS}
+
+
 def _short(value: Any) -> str:
     # Any other object's text could be huge, or hold a whole config.
     return repr(value) if isinstance(value, int | float | None) else ""
 
 
 def _changes(old: _Call, new: _Call) -> list[str]:
-    changes = [f"{name} is new" for name in new.leaves if name not in old.leaves]
+    changes = [
+        f"JAX's {name} around the call changed from {old.context[name]} to {now}"
+        for name, now in new.context.items()
+        if now != old.context[name]
+    ]
+    changes += [f"{name} is new" for name in new.leaves if name not in old.leaves]
     changes += [f"{name} is gone" for name in old.leaves if name not in new.leaves]
+    respelt: list[str] = []
     for name, leaf in new.leaves.items():
         if (before := old.leaves.get(name, leaf)) != leaf:
-            changes.append(f"{name} {_leaf_change(before, leaf)}")
+            found = respelt if _is_respelt(before, leaf) else changes
+            found.append(f"{name} {_leaf_change(before, leaf)}")
     for name in sorted(old.static.keys() | new.static.keys()):
         was, now = old.static.get(name, (0, "")), new.static.get(name, (0, ""))
         if was != now:
@@ -117,7 +139,14 @@ def _changes(old: _Call, new: _Call) -> list[str]:
             changes.append(f"the static argument {name} changed{values}")
     if not changes and old.structure != new.structure:
         changes.append("the structure or a static field of an argument changed")
-    return changes
+    return changes or respelt
+
+
+def _is_respelt(old: _Leaf, new: _Leaf) -> bool:
+    """As `P()` and `P(None)` are. That is seldom the reason for a compile."""
+    if old[:2] != new[:2] or old.sharding is None or new.sharding is None:
+        return False
+    return bool(old.sharding.is_equivalent_to(new.sharding, len(new.shape)))
 
 
 def _leaf_change(old: _Leaf, new: _Leaf) -> str:

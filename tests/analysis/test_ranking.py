@@ -181,6 +181,11 @@ def test_steps_too_short_to_search_say_so_and_get_their_own_fix(waste):
     assert "lax.scan" not in said(job(**waste)) + said(job(interval=0.0004))
 
 
+def test_a_job_that_ended_before_it_was_searched_is_not_called_free_of_waste():
+    brief = verdict(job(productive=0.2, other=0.3, interval=0.002)).bound
+    assert "ended too soon" in brief and "60%, went to host work" in brief
+
+
 @pytest.mark.parametrize(("seconds", "gain"), [(0.002, "Roughly 2.7 times"), (0.02, "2.7 times")])
 def test_a_prediction_for_short_steps_is_called_rough(seconds, gain):
     [action] = ranked_advice(job(finding("eager_ops", 0, expected_speedup=2.7, seconds=seconds)))

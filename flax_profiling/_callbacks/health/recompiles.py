@@ -82,6 +82,8 @@ def message(found: Recompile) -> str:
 
 
 def advice(found: Recompile) -> str:
+    if "around the call" in found.changed:
+        return "Make every call under the same jax.set_mesh and the same settings."
     if "committed" in found.changed or "sharding" in found.changed:
         return "Give every input its sharding with jax.device_put before the first call."
     if "shape" in found.changed:

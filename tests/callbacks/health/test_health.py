@@ -1,11 +1,13 @@
 """HealthCallback in real runs of one process. test_health_timing.py has the thresholds."""
 
+import contextlib
 import gc
 import glob
 import hashlib
 import itertools
 import logging
 import os
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -170,6 +172,26 @@ def test_an_uncommitted_counter_beside_sharded_weights_is_the_second_compile(tmp
     [finding] = findings(result, "recompile")
     assert finding["step"] == 2 and "device_put" in finding["advice"]
     assert finding["changed"].startswith("state['step'] changed sharding from uncommitted")
+
+
+@pytest.mark.parametrize("name", ["mesh", "jax_default_matmul_precision"])
+def test_a_recompile_for_a_with_block_blames_neither_the_jit_nor_a_sharding(tmp_path, name):
+    mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+    spellings = [jax.NamedSharding(mesh, jax.P(*axes)) for axes in ((), (None, None))]
+    train_step = jax.jit(lambda weights: (weights @ weights).sum())
+    with fp.Run(name="job", output_dir=tmp_path, callbacks=[fp.HealthCallback()]) as run:
+        for number in range(1, 9):
+            weights = jax.device_put(np.ones((4, 4), np.float32), spellings[number == 6])
+            with contextlib.ExitStack() as stack, run.step() as step:
+                if number != 6 and name == "mesh":
+                    stack.enter_context(jax.set_mesh(mesh))
+                elif number != 6:
+                    stack.enter_context(jax.default_matmul_precision("highest"))
+                step.report({"loss": train_step(weights)})
+    [finding] = fp.load_job(tmp_path / "job").summary()["findings"]
+    assert (finding["kind"], finding["step"]) == ("recompile", 6)
+    assert re.fullmatch(f"JAX's {name} around the call changed from .* to None", finding["changed"])
+    assert "same jax.set_mesh" in finding["advice"]
 
 
 def test_a_static_argument_that_changes_in_every_step_is_one_finding(tmp_path, caplog):

@@ -92,6 +92,11 @@ def test_the_gain_leaves_out_a_statement_that_needs_another_fix():
     assert 1 / cause.left == pytest.approx(3)
 
 
+def test_a_call_that_walks_a_tree_and_frees_its_arrays_gets_the_trees_fix():
+    [cause] = causes_in(profile(part(TREES, [6], 8, 2), part(WORK, [6], 10, 2)))
+    assert "nnx.split" in cause.advice
+
+
 def test_further_reads_are_named_since_the_wait_would_move_to_them():
     parts = part(READ, [5], 30, 30), part(READ, [7], 0.2), part(WORK, [8], 20)
     [cause] = causes_in(profile(*parts))

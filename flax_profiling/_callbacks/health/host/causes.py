@@ -152,7 +152,10 @@ def _work(profile: Profile) -> Iterator[tuple[str, Doing, list[Slice]]]:
     # The gain is that of one fix, so a statement that needs another fix is no part of it.
     by_doing: defaultdict[Doing, list[Slice]] = defaultdict(list)
     for _, group in _costliest(profile.statements(rest)):
-        by_doing[max(kinds[1:], key=functools.partial(_share, group))] += group
+        # Freeing the old tree's arrays shows as plain work, and goes with the walk.
+        is_walk = _share(group, Doing.TREES) > 0.3
+        mostly = max(kinds[1:], key=functools.partial(_share, group))
+        by_doing[Doing.TREES if is_walk else mostly] += group
     doing = max(kinds[1:], key=lambda doing: seconds_of(by_doing[doing]))
     yield "host_bound", doing, by_doing[doing]
 
