@@ -104,10 +104,14 @@ class Onlooker(Run):
         """For any thread, once the loop's own no longer uses this run."""
         position, steps = self._loop.session.position, self._loop.session.steps
         position.thread = threading.get_ident()
+        programs_began = dict(position.spans).get("other_programs")
         self.end_spans()
         if position.step and error is None:
             steps.drain()
             self.add_span("after_training", steps.done_at, None)
+            if programs_began:
+                # No step followed them, so they are paid once. The inner span gets the time.
+                self.add_span("after_training", programs_began + 1e-6, None)
         self._loop.end(error)
 
     def _agree(self, name: str, facts: dict[str, Any]) -> tuple[RunInfo, Workspace]:

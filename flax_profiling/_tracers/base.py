@@ -1,13 +1,29 @@
 """What a profiler backend does, and the lock that makes one window its only user."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 # Held while a window is open. A process can record only one trace at a time.
 OWNER = threading.Lock()
+_handlers: set[int] = set()
+
+
+@contextlib.contextmanager
+def handling_a_trace() -> Iterator[None]:
+    """Around the export or the summary of a trace, each of which can take a gigabyte."""
+    _handlers.add(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _handlers.discard(thread)
+
+
+def a_trace_takes_memory() -> bool:
+    return OWNER.locked() or bool(_handlers)
 
 
 class Saved(NamedTuple):

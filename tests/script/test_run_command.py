@@ -126,7 +126,9 @@ def test_equinox(forked, tmp_path):
     pytest.importorskip("equinox")
     outcome = observed(forked, tmp_path, "equinox_filtered.py")
     assert_steps(outcome, 11, "make_step", ["loss", "worst_error"])
-    assert outcome.summary["goodput"]["seconds"]["after_training"] > 0
+    seconds = outcome.summary["goodput"]["seconds"]
+    # The model's call after the loop is paid once.
+    assert seconds["after_training"] > 0 and seconds["other_programs"] < 1e-5
     assert outcome.summary["program"]["name"] == "make_step"
 
 

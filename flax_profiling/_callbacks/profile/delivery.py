@@ -15,7 +15,7 @@ from flax_profiling._common.worker import spawn
 from flax_profiling._engine import environment
 from flax_profiling._engine.run import Run, internals_of
 from flax_profiling._log import events, layout
-from flax_profiling._tracers.base import Save, Saved
+from flax_profiling._tracers.base import Save, Saved, handling_a_trace
 
 _UPLOAD_SECONDS = 600.0
 
@@ -121,6 +121,7 @@ class Delivery:
             )
         return saved.files
 
+    @handling_a_trace()
     def _save(self, window: Window, save: Save, folder: Path) -> Saved:
         run_name = self._run.info.run_name
         try:

@@ -9,6 +9,7 @@ from flax_profiling._common.errors import describe
 from flax_profiling._common.worker import spawn
 from flax_profiling._engine.run import Run, internals_of
 from flax_profiling._log import events
+from flax_profiling._tracers.base import handling_a_trace
 
 _BASE_SECONDS = 60.0
 _SECONDS_PER_BYTE = 3 / 2**20
@@ -68,6 +69,7 @@ class Summaries:
             return dict(outcome) or {"summary_error": late}
 
 
+@handling_a_trace()
 def _summarize(traces: list[Path]) -> dict[str, Any]:
     from flax_profiling._analysis.trace import TraceError, summarize_in_subprocess
 

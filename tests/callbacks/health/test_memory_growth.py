@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 
 import flax_profiling as fp
+from flax_profiling._analysis import trace
 from flax_profiling._callbacks.health.memory import gauges, holders
 from flax_profiling._callbacks.health.memory.growth import Growth, Point
 from flax_profiling._callbacks.health.memory.watch import MemoryWatch
+from flax_profiling._tracers.base import OWNER, a_trace_takes_memory, handling_a_trace
+from flax_profiling._tracers.xplane import XplaneTracer
 from support.helpers import findings, fit, tiny_step
 
 MB = 1e6
@@ -82,6 +85,32 @@ def test_a_leak_is_reported_long_before_the_end_with_the_time_left(tmp_path, mon
     assert finding["seconds_left"] == pytest.approx(5000)
     assert finding["count"] == 1 and finding["last_step"] > 390
     assert finding["expected_bytes"] == pytest.approx(20 * MB * 100, rel=0.01)
+
+
+def test_memory_that_a_trace_takes_is_no_leak_and_hides_none_for_long(tmp_path, monkeypatch):
+    with handling_a_trace():
+        assert simulate(tmp_path / "short", monkeypatch, lambda t: 90 * MB * t, 200) == []
+        [finding] = simulate(tmp_path / "long", monkeypatch, lambda t: 20 * MB * t, 900)
+    assert finding["bytes_per_second"] == pytest.approx(20 * MB)
+
+
+def test_a_traces_export_and_summary_are_known_to_take_memory(tmp_path, monkeypatch):
+    seen = []
+
+    def noting(function):
+        def call(*arguments, **options):
+            assert OWNER.acquire(timeout=60)
+            OWNER.release()
+            seen.append(a_trace_takes_memory())
+            return function(*arguments, **options)
+
+        return call
+
+    stop = XplaneTracer.stop
+    monkeypatch.setattr(XplaneTracer, "stop", lambda self: noting(stop(self)))
+    monkeypatch.setattr(trace, "summarize_in_subprocess", noting(trace.summarize_in_subprocess))
+    fit(tmp_path, fp.ProfileCallback(skip_first=1, num_steps=2), max_steps=4)
+    assert seen == [True, True] and not a_trace_takes_memory()
 
 
 def test_a_device_that_is_nearly_full_is_reported_at_once(tmp_path, monkeypatch):

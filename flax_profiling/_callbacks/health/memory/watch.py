@@ -17,6 +17,7 @@ from flax_profiling._common.errors import logger
 from flax_profiling._engine.callback import Builtin, Step
 from flax_profiling._engine.run import Run
 from flax_profiling._log.layout import Event
+from flax_profiling._tracers.base import a_trace_takes_memory
 
 _KIND = "memory_growth"
 _WARM_UP_STEPS = 3
@@ -26,6 +27,8 @@ _PATIENCE = ((12.0, 256e6), (600.0, 0.0))
 _URGENT = 30
 _HARMLESS_SECONDS = 7 * 86400
 _MAX_CENSUSES = 12
+# Captures that follow each other without a break must not hide a leak for longer than this.
+_MAX_UNREAD_SECONDS = 180.0
 
 
 class _Census(NamedTuple):
@@ -55,6 +58,7 @@ class MemoryWatch(Builtin):
         self._began: float | None = None
         self._last = (-math.inf, 0)
         self._ended = False
+        self._tracing_since = math.inf
         # Only the training thread can look at its variables. It does so when a trend shows.
         self._wants_census = False
         self._censuses: list[_Census] = []
@@ -91,6 +95,9 @@ class MemoryWatch(Builtin):
 
     def _read(self) -> None:
         now, step = self._now(), self._run.completed_steps
+        self._tracing_since = min(self._tracing_since, now) if a_trace_takes_memory() else math.inf
+        if 0 <= now - self._tracing_since < _MAX_UNREAD_SECONDS:
+            return
         self._began = self._began or now
         then, step_then = self._last
         if step == step_then or now - then < (0.2 if now - self._began < 10 else 0.9):
