@@ -85,11 +85,22 @@ def test_a_caller_is_named_with_its_costliest_statements():
     assert cause.message.startswith("train.py:6, mostly at train.py:22 and train.py:21 and train")
 
 
-def test_the_gain_leaves_out_a_statement_that_needs_another_fix():
+def test_each_statement_in_the_gain_gets_its_own_fix():
     parts = part(TREES, [6], 30, 5), part(Doing.TRANSFER, [5], 20), part(TREES, [7], 10)
     [cause] = causes_in(profile(*parts))
     assert cause.message.startswith("train.py:6, with train.py:7, walks a large pytree for 40 ms")
-    assert 1 / cause.left == pytest.approx(3)
+    assert "nnx.split" in cause.advice
+    assert "train.py:5, which copies data to the device for 20 ms. Copy the next" in cause.advice
+    assert 1 / cause.left == pytest.approx(12)
+
+
+@pytest.mark.parametrize("beside", [[], [part(WORK, [4], 0.001)]])
+def test_a_helper_that_does_many_things_is_one_cause_with_the_gain_of_them_all(beside):
+    plots = [part(WORK, [6, 20 + n], 10) for n in range(6)]
+    operations = [part(EAGER, [6, 30 + n], 15) for n in range(2)]
+    assert verdict(part(Doing.DISPATCH, [5], 10, 10), *plots, *operations, *beside) == [
+        ("host_bound", 6, 10)
+    ]
 
 
 def test_a_call_that_walks_a_tree_and_frees_its_arrays_gets_the_trees_fix():

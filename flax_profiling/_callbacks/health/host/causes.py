@@ -1,7 +1,5 @@
 """Picks the causes in a profile that are worth a finding, and puts them into words."""
 
-import functools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -47,6 +45,8 @@ _WORDS = {
     Doing.WORK: "works on the host",
 }
 
+Statements = list[tuple[Line, list[Slice]]]
+
 
 class Cause(NamedTuple):
     kind: str
@@ -85,10 +85,8 @@ def causes_in(profile: Profile) -> Iterator[Cause]:
         if kind == "input_bound":
             yield Cause(kind, line, left)
             continue
-        each = duration(seconds_of(part) / profile.steps)
-        others = _beside(line, _costliest(profile.statements(part)))
-        message = f"{line}{others} {_WORDS[doing]} for {each} a step, {_idles(profile)}"
-        yield Cause(kind, line, left, message, _FIXES[doing])
+        message, advice = _words(profile, doing, part)
+        yield Cause(kind, line, left, f"{line}{message}", advice)
 
 
 def loader_in(profile: Profile) -> Cause | None:
@@ -147,17 +145,46 @@ def _work(profile: Profile) -> Iterator[tuple[str, Doing, list[Slice]]]:
     eager_lines = {line for each in eager for line in each.place.lines[-2:]}
     eager += [e for e in rest if e.doing is Doing.TREES and e.place.lines[-1] in eager_lines]
     rest = [e for e in rest if not (e.doing is Doing.TREES and e.place.lines[-1] in eager_lines)]
+    statements = _costliest(profile.statements(rest))
+    part = [each for _, group in statements for each in group]
+    doing, line = _mostly(statements[0][1]) if part else Doing.WORK, profile.blame(part)
+    if doing is Doing.WORK and _calls(line, _costliest(profile.statements(part))):
+        # Making that call less often spares all that it does.
+        part = [each for each in rest if line in each.place.lines]
+        if profile.blame(eager) == line and seconds_of(eager) < seconds_of(part):
+            part, eager = part + eager, []
     yield "eager_ops", Doing.EAGER, eager
     yield "input_bound", Doing.WORK, loading
-    # The gain is that of one fix, so a statement that needs another fix is no part of it.
-    by_doing: defaultdict[Doing, list[Slice]] = defaultdict(list)
-    for _, group in _costliest(profile.statements(rest)):
-        # Freeing the old tree's arrays shows as plain work, and goes with the walk.
-        is_walk = _share(group, Doing.TREES) > 0.3
-        mostly = max(kinds[1:], key=functools.partial(_share, group))
-        by_doing[Doing.TREES if is_walk else mostly] += group
-    doing = max(kinds[1:], key=lambda doing: seconds_of(by_doing[doing]))
-    yield "host_bound", doing, by_doing[doing]
+    yield "host_bound", doing, part
+
+
+def _mostly(statement: Sequence[Slice]) -> Doing:
+    # Freeing the old tree's arrays shows as plain work, and goes with the walk.
+    if _share(statement, Doing.TREES) > 0.3:
+        return Doing.TREES
+    return max(Doing.TRANSFER, Doing.WORK, key=lambda doing: _share(statement, doing))
+
+
+def _calls(line: Line | None, statements: Statements) -> bool:
+    return len(statements) > 1 and all(line in group[0].place.lines for _, group in statements)
+
+
+def _words(profile: Profile, doing: Doing, part: list[Slice]) -> tuple[str, str]:
+    """What follows the line in the message, and a fix for each statement that needs its own."""
+    statements, advice = _costliest(profile.statements(part)), _FIXES[doing]
+    is_caller = _calls(profile.blame(part), statements)
+    alike, seconds = [line for line, _ in statements[:1] if is_caller], seconds_of(part)
+    has_one_fix = doing is Doing.EAGER or (is_caller and doing is Doing.WORK)
+    for line, group in statements[1:]:
+        if has_one_fix or (own := _mostly(group)) is doing:
+            alike.append(line)
+        else:
+            seconds -= seconds_of(group)
+            each = duration(seconds_of(group) / profile.steps)
+            advice += f" The gain also counts {line}, which {_WORDS[own]} for {each}. {_FIXES[own]}"
+    others = _others(alike, "mostly at" if is_caller else "with")
+    each = duration(seconds / profile.steps)
+    return f"{others} {_WORDS[doing]} for {each} a step, {_idles(profile)}", advice
 
 
 def _set_off_by(part: Sequence[Slice], pauses: Sequence[Slice]) -> list[Slice]:
@@ -176,20 +203,13 @@ def _is_worth(profile: Profile, part: Sequence[Slice], seconds: float, gain: flo
     )
 
 
-def _costliest(groups: list[tuple[Line, list[Slice]]]) -> list[tuple[Line, list[Slice]]]:
+def _costliest(groups: Statements) -> Statements:
     least = _ALSO * seconds_of(groups[0][1]) if groups else 0.0
     return [group for group in groups[:_MAX_LISTED] if seconds_of(group[1]) >= least]
 
 
 def _share(slices: Sequence[Slice], doing: Doing) -> float:
     return seconds_of(each for each in slices if each.doing is doing) / (seconds_of(slices) or 1.0)
-
-
-def _beside(line: Line | None, statements: list[tuple[Line, list[Slice]]]) -> str:
-    """Names the statements that `line` calls, or else the others that do as it does."""
-    if len(statements) > 1 and all(line in group[0].place.lines for _, group in statements):
-        return _others([own for own, _ in statements], "mostly at")
-    return _others([own for own, _ in statements[1:]])
 
 
 def _others(lines: Sequence[Line], joint: str = "with") -> str:
