@@ -29,7 +29,9 @@ WASTES = (
     "slower_after_restart",
 )
 # These can end by themselves, and their gain then no longer holds for the job.
-_EPISODES = ("input_bound", "recompile")
+_EPISODES = ("input_bound", "recompile", "host_sync", "host_bound", "eager_ops")
+# Until its attempt ends, a finding's last step is stored up to this late.
+_LAG_SECONDS = 20.0
 # These put the job's result at risk, which no gain in speed makes up for.
 _HARMS = (
     "checkpoint_failed",
@@ -180,7 +182,7 @@ def _from_findings(
         if 1 - 1 / speedup >= _NOTABLE_FINDING:
             gain = f"Up to {_faster(speedup)} ({duration(cost)} lost)"
             return (_FASTER, -speedup), action._replace(gain=gain, speedup=speedup)
-    if kind in WASTES:
+    if kind in WASTES and not _has_passed(group, summary):
         return (_FASTER, -1.0), action
     return None if cost > 0 or speedup else ((_OTHER, 0.0), action)
 
@@ -207,6 +209,8 @@ def _has_passed(group: list[Finding], summary: dict[str, Any]) -> bool:
     """Whether it was absent from most of the steps since it began."""
     first = min(_number(finding, "step") for finding in group)
     last = max(_number(finding, "last_step") or summary["step"] for finding in group)
+    if summary["status"] in ("running", "lost"):
+        last += _LAG_SECONDS / (summary["step_interval_seconds"]["mean"] or math.inf)
     return group[0]["kind"] in _EPISODES and last - first < (summary["step"] - first) / 2
 
 

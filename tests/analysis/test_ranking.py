@@ -126,6 +126,19 @@ def test_general_advice_gives_way_to_the_finding_that_knows_the_cause(kind, seco
     assert kinds(explained) == [kind] and wrong not in said(explained)
 
 
+def test_host_work_that_ended_with_the_first_epoch_promises_no_gain():
+    filling = finding("host_bound", 1, expected_speedup=3, step=3, last_step=40)
+    assert kinds(job(filling)) == []
+    assert ranked_advice(job({**filling, "last_step": 990}))[0].gain == "3.0 times faster"
+
+
+def test_a_running_jobs_waste_has_not_ended_just_because_its_record_lags():
+    waste = finding("host_bound", 1, expected_speedup=3, step=3, last_step=15)
+    young, old = ([attempt(status="running", steps=(0, steps))] for steps in (150, 1500))
+    assert ranked_advice(job(waste, history=young))[0].gain == "3.0 times faster"
+    assert kinds(job(waste, history=old)) == []
+
+
 def test_a_slower_attempt_is_no_action_once_its_cause_is_named():
     slower = finding("slower_after_restart", 0, expected_speedup=2)
     assert kinds(job(slower, finding("host_bound", 0, expected_speedup=1.8))) == ["host_bound"]

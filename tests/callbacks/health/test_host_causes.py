@@ -108,6 +108,13 @@ def test_a_call_that_walks_a_tree_and_frees_its_arrays_gets_the_trees_fix():
     assert "nnx.split" in cause.advice
 
 
+def test_work_that_ends_during_the_burst_is_no_cause():
+    whole = profile(part(Doing.DISPATCH, [5], 3, 3), part(WORK, [6], 9))
+    early = whole.select(lambda each: each.doing is not WORK or each.step < 15)
+    assert [cause.kind for cause in causes_in(whole)] == ["host_bound"]
+    assert list(causes_in(Profile(early, outer_lines=1))) == []
+
+
 def test_further_reads_are_named_since_the_wait_would_move_to_them():
     parts = part(READ, [5], 30, 30), part(READ, [7], 0.2), part(WORK, [8], 20)
     [cause] = causes_in(profile(*parts))

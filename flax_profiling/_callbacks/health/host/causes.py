@@ -16,6 +16,8 @@ _LIBRARY_GAIN = 1.5
 FLOOR_SECONDS = 0.0004
 # A cause is seen in so many steps, or in all of a shorter burst.
 _STEPS = 4
+# With less of its time in the burst's second half, it has ended, like a cache that is now full.
+_LATE_SHARE = 0.2
 # A line is listed beside the costliest if it costs this share of that one.
 _ALSO = 0.2
 _MAX_LISTED = 3
@@ -196,8 +198,11 @@ def _set_off_by(part: Sequence[Slice], pauses: Sequence[Slice]) -> list[Slice]:
 
 def _is_worth(profile: Profile, part: Sequence[Slice], seconds: float, gain: float) -> bool:
     steps = len({each.step for each in part if each.place.lines})
+    middle = (profile.slices[0].step + profile.slices[-1].step) / 2
+    late = seconds_of(each for each in part if each.step >= middle)
     return (
         steps >= min(_STEPS, profile.steps)
+        and late >= _LATE_SHARE * seconds_of(part)
         and profile.seconds >= gain * seconds
         and profile.seconds - seconds >= FLOOR_SECONDS * profile.steps
     )
