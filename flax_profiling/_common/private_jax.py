@@ -98,6 +98,7 @@ class JitCall(NamedTuple):
     leaves: dict[str, Any]
     structure: Any
     static: dict[str, Any]
+    result_shapes: list[tuple[int, ...]]
 
 
 def jit_call() -> JitCall | None:
@@ -118,6 +119,8 @@ def jit_call() -> JitCall | None:
         # Constants that the function closes over come first.
         values = found["args_flat"][len(found["args_flat"]) - len(params.arg_names) :]
         leaves = {name or f"args[{i}]": values[i] for i, name in enumerate(params.arg_names)}
-        return JitCall(found["fun"], leaves, params.in_tree, static)
+        results = getattr(params.params.get("jaxpr"), "out_avals", ())
+        shapes = [getattr(result, "shape", ()) for result in results]
+        return JitCall(found["fun"], leaves, params.in_tree, static, shapes)
     except (AttributeError, KeyError, IndexError, TypeError):
         return None

@@ -6,7 +6,7 @@ import linecache
 import os
 import re
 import sys
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -88,6 +88,8 @@ class Arguments:
                 details["changed"] = redact_text(_sentence(changes))
             if caller and not changes and "eager" not in details:
                 details["jitted_at"] = _line(caller, _nearest_jit(caller))
+            if changes and _is_new_model(earlier[0], call, found.result_shapes):
+                details["new_model"] = True
         return details
 
 
@@ -140,6 +142,20 @@ def _changes(old: _Call, new: _Call) -> list[str]:
     if not changes and old.structure != new.structure:
         changes.append("the structure or a static field of an argument changed")
     return changes or respelt
+
+
+def _is_new_model(old: _Call, new: _Call, results: list[tuple[int, ...]]) -> bool:
+    """Weights come back as results, and a new width is on other axes in each of them.
+
+    A batch that is shorter, or a buffer that grows, changes the same axis throughout.
+    """
+    shapes, axes = Counter[tuple[int, ...]](), set()
+    for name, leaf in new.leaves.items():
+        before = old.leaves.get(name, leaf).shape
+        if before != leaf.shape and len(before) == len(leaf.shape):
+            shapes[leaf.shape] += 1
+            axes.add(tuple(was != now for was, now in zip(before, leaf.shape, strict=True)))
+    return len(axes) > 1 and shapes <= Counter(results)
 
 
 def _is_respelt(old: _Leaf, new: _Leaf) -> bool:

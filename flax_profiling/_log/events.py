@@ -67,6 +67,7 @@ class CompileDetails(TypedDict, total=False):
     defined_at: str
     called_at: str
     jitted_at: str
+    new_model: bool
     changed: str
     pgle: bool
 

@@ -8,6 +8,8 @@ from flax_profiling._log.layout import Event
 EAGER = "operations outside jit"
 _OWN_SPANS = ("checkpoint_save", "checkpoint_restore", "profiler")
 _MAX_FUNCTIONS = 10_000
+# A model that is replaced sooner spends its time compiling, which is worth a finding.
+_STEPS_OF_A_MODEL = 10
 
 
 class Recompile(NamedTuple):
@@ -46,6 +48,12 @@ class Recompiles:
         if event.get("pgle"):
             return None
 
+        in_step = bool(event.get("in_step")) and not span
+        has_trained = self._first_step is not None and step >= self._first_step + _STEPS_OF_A_MODEL
+        if event.get("new_model") and in_step and has_trained:
+            # As in a sweep. The new model needs every compile that the first one did.
+            self._first_step, self._seen = step - event.get("updates", 1) + 1, {}
+
         who = (span, str(event.get("defined_at", function)))
         last_step, steps = self._seen.get(who, (-1, 0))
         if steps or len(self._seen) < _MAX_FUNCTIONS:
@@ -54,7 +62,6 @@ class Recompiles:
         if self._first_step is None or step < self._first_step + updates:
             return None
         earlier_steps = steps - (step == last_step)
-        in_step = bool(event.get("in_step")) and not span
         if in_step:
             # The second step is the first that can combine a result with an earlier one.
             expected = step == self._first_step + 2 * updates - 1 and (eager or not earlier_steps)

@@ -160,6 +160,57 @@ def test_a_recompile_names_the_function_and_the_argument(tmp_path, caplog, odd, 
     assert {record.name for record in caplog.records} == {"flax_profiling"}
 
 
+def train_widths(tmp_path, widths, steps_each):
+    @jax.jit
+    def train_step(weights, x):
+        return [each / 2 for each in weights], (x @ weights[0] @ weights[1]).sum()
+
+    evaluate = jax.jit(lambda weights: weights[0].sum())
+    with fp.Run(name="job", output_dir=tmp_path, callbacks=[fp.HealthCallback()]) as run:
+        for width in widths:
+            weights = [jnp.ones((4, width)), jnp.ones((width, 4))]
+            for _ in range(steps_each):
+                with run.step() as step:
+                    weights, loss = train_step(weights, np.ones((2, 4), np.float32))
+                    step.report({"loss": loss})
+            with run.span("eval"):
+                evaluate(weights)
+    return [f for f in fp.load_job(tmp_path / "job").summary()["findings"] if "function" in f]
+
+
+def test_the_models_of_a_sweep_need_their_compiles(tmp_path):
+    assert train_widths(tmp_path, [51, 52, 53, 54], steps_each=12) == []
+
+
+def test_a_model_that_changes_every_other_step_is_a_recompile(tmp_path):
+    found = train_widths(tmp_path, [61, 62, 63], steps_each=2)
+    assert [f["step"] for f in found if f["function"] == "train_step"] == [3]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "comes_back"),
+    [
+        (lambda size: [(size, 4), (size, 3)], True),
+        (lambda size: [(2, size), (2, size, size)], False),
+    ],
+    ids=["a buffer that grows", "a longer sequence with its mask"],
+)
+def test_other_changes_of_shape_are_no_new_model(tmp_path, shapes, comes_back):
+    @jax.jit
+    def train_step(state, arrays):
+        kept = [each * 2 for each in arrays] if comes_back else []
+        return state, sum(each.sum() for each in arrays), kept
+
+    def step_fn(state, arrays):
+        state, loss, _ = train_step(state, arrays)
+        return state, {"loss": loss}
+
+    batches = [[np.ones(shape, np.float32) for shape in shapes(size)] for size in [5] * 14 + [6]]
+    result = fit(tmp_path, fp.HealthCallback(), step_fn=step_fn, batches=batches)
+    [finding] = findings(result, "recompile")
+    assert finding["step"] == 15 and "Pad inputs" in finding["advice"]
+
+
 def test_an_uncommitted_counter_beside_sharded_weights_is_the_second_compile(tmp_path):
     @jax.jit
     def train_step(state, batch):
