@@ -23,22 +23,30 @@ MB = 1e6
 class Watching(fp.Callback):
     """Gives the watch a quarter of a second for each step."""
 
+    def __init__(self, new_models=()):
+        self.new_models = new_models
+
     def on_run_begin(self, run):
         self.watch = MemoryWatch(run, now=lambda: run.completed_steps / 4)
 
     def on_step_end(self, run, step):
         self.watch.on_step_end(run, step)
         self.watch.observe(run, [{"type": "step"}])
+        if step.number in self.new_models:
+            compiled = {"type": "span_end", "name": "compile", "start": 0, "time": 0}
+            self.watch.observe(run, [{**compiled, "step": step.number, "new_model": True}])
 
     def on_run_end(self, run, error):
         self.watch.on_run_end(run, error)
 
 
-def simulate(tmp_path, monkeypatch, used, steps, free=100_000 * MB, gauge=gauges.HostGauge):
+def simulate(
+    tmp_path, monkeypatch, used, steps, free=100_000 * MB, gauge=gauges.HostGauge, new_models=()
+):
     monkeypatch.setattr(gauges.HostGauge, "used", lambda self, now: None)
     monkeypatch.setattr(gauge, "used", lambda self, now: used(now))
     monkeypatch.setattr(gauge, "free", lambda self: free)
-    return findings(fit(tmp_path, Watching(), max_steps=steps), "memory_growth")
+    return findings(fit(tmp_path, Watching(new_models), max_steps=steps), "memory_growth")
 
 
 def noisy(curve):
@@ -85,6 +93,21 @@ def test_a_leak_is_reported_long_before_the_end_with_the_time_left(tmp_path, mon
     assert finding["seconds_left"] == pytest.approx(5000)
     assert finding["count"] == 1 and finding["last_step"] > 390
     assert finding["expected_bytes"] == pytest.approx(20 * MB * 100, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("last_model", "free", "is_reported"),
+    [(400, 100_000 * MB, False), (400, 2000 * MB, True), (100, 100_000 * MB, True)],
+    ids=["with room", "nearly full", "growth that outlasts the sweep"],
+)
+def test_the_larger_models_of_a_sweep_are_no_leak(
+    tmp_path, monkeypatch, last_model, free, is_reported
+):
+    new_models = range(12, last_model, 12)
+    found = simulate(
+        tmp_path, monkeypatch, lambda t: 60 * MB * (t // 3), 400, free, new_models=new_models
+    )
+    assert bool(found) == is_reported
 
 
 def test_memory_that_a_trace_takes_is_no_leak_and_hides_none_for_long(tmp_path, monkeypatch):

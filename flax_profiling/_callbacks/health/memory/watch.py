@@ -53,7 +53,7 @@ class MemoryWatch(Builtin):
         self._now = now
         self._memories = [_Memory("host", HostGauge()), _Memory("device", DeviceGauge())]
         self._lock = threading.Lock()
-        self._steps = self._first_step = 0
+        self._steps = self._first_step = self._new_model_at = 0
         self._compiling = 0.0
         self._began: float | None = None
         self._last = (-math.inf, 0)
@@ -76,6 +76,8 @@ class MemoryWatch(Builtin):
                 self._first_step = event["step"]
             elif event["type"] == "span_end" and event["name"] == "compile":
                 self._compiling += event["time"] - event["start"]
+                if event.get("new_model"):
+                    self._new_model_at = event["step"]
         with self._lock:
             if not self._ended and self._steps >= _WARM_UP_STEPS:
                 self._read()
@@ -156,15 +158,18 @@ class MemoryWatch(Builtin):
         left = _seconds_left(memory, trend)
         if _HARMLESS_SECONDS < left < math.inf:
             return
-        memory.reported, memory.key = trend, f"{memory.name} {trend.last.step}"
         rate = trend.bytes_per_second
+        arrays, container = self._explain(rate)
+        is_a_sweep = self._new_model_at > (trend.first.step + trend.last.step) / 2
+        if is_a_sweep and not container and left >= _URGENT * trend.seconds:
+            return  # Each larger model needs more.
+        memory.reported, memory.key = trend, f"{memory.name} {trend.last.step}"
         per_step = rate * trend.seconds / (trend.last.step - trend.first.step)
         message = (
             f"{memory.name.capitalize()} memory grows by {byte_size(rate)} a second, "
             f"{byte_size(per_step)} a step"
         )
         message += f", and will run out in about {duration(left)}." if left < math.inf else "."
-        arrays, container = self._explain(rate)
         line = container and source.growing_line(container.name, container.file)
         if arrays:
             message += f" Arrays of {' and '.join(each['type'] for each in arrays)} pile up."
