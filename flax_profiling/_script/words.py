@@ -8,12 +8,19 @@ from flax_profiling._analysis.table import printable
 from flax_profiling._common.errors import describe, logger
 from flax_profiling._common.forks import printing
 
+_ABOUT_SPANS = (
+    "flax-profiling: run.span needs a Run in the script. Put the loop in `with "
+    "flax_profiling.Run(callbacks=...) as run:`, and each step in `with run.step():`."
+)
+
 
 def say(text: str) -> None:
     write(f"flax-profiling: {printable(text)}")
 
 
 def write(text: str) -> None:
+    if "run.span" in text:  # The advice is shared with loops that have one.
+        text += f"\n{_ABOUT_SPANS}"
     with contextlib.suppress(AttributeError, OSError, ValueError), printing():
         sys.__stderr__.write(f"{text}\n")  # type: ignore[union-attr]
         sys.__stderr__.flush()  # type: ignore[union-attr]

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import pytest
 
 import flax_profiling as fp
+from flax_profiling._analysis.losses import WORDS
+from flax_profiling._script.words import write
 from support.cli import COMMAND, refusal
 from support.processes import free_port
 
@@ -215,6 +217,13 @@ def test_a_second_phase_is_named_and_can_be_chosen(forked, tmp_path):
     assert "There is a job job already, so this is job-2." in second.err
     shutil.rmtree(first.folder / "runs/job")
     assert_steps(second, 7, "finetune")
+
+
+def test_advice_to_use_a_span_says_that_it_needs_a_run(capfd):
+    write(WORDS["eval"][1])
+    assert "Run" not in capfd.readouterr().err
+    write(WORDS["other"][1])
+    assert "run.span needs a Run in the script" in capfd.readouterr().err
 
 
 def test_a_script_with_its_own_run_is_left_to_it(forked, tmp_path):
