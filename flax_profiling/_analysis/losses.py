@@ -32,6 +32,8 @@ EXPLAINED_BY = {
     "gc_pauses": ("data_wait", "other"),
     "host_callback": ("other",),
     "recompile": ("compile",),
+    # They may be recompiles, which no cache would spare.
+    "late_step": ("compile",),
     "slow_resume": ("data_wait", "startup"),
     "straggler": ("data_wait", "other", "collectives"),
     "hang": ("data_wait", "other"),

@@ -118,6 +118,8 @@ def _bound(summary: dict[str, Any], after_actions: bool) -> str:
         return ""
     if sum(a["last_step"] - (a["start_step"] or 0) for a in summary["history"]) < _ENOUGH_STEPS:
         return "It has done too few steps to tell what bounds it."
+    if any(finding["kind"] == "late_step" for finding in summary["findings"]):
+        return ""
     nothing = "Nothing else" if after_actions else "Nothing"
     start = f"{nothing} was found that would make the steps faster."
     if summary["program"] is None:  # The job may have had no HealthCallback, which stores it.

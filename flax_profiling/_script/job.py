@@ -32,6 +32,8 @@ _HANG_SECONDS = 300.0
 _LISTED = 5
 _JIT = re.compile(r"^jit\((.*)\)$")
 _MAX_SPANS = 1000
+# Fewer steps would not have shown their waste anyway.
+_SEARCHABLE_STEPS = 10
 
 
 class ScriptJob:
@@ -89,6 +91,13 @@ class ScriptJob:
         if run.info.process_index == 0:
             what = " with ".join(map(str, functions))
             words.say(f"The step is {what}: {choice.reason}. The job is {run.info.directory}.")
+        if is_over and len(steps) >= _SEARCHABLE_STEPS:
+            run.report_finding(
+                "late_step",
+                "The step was known only when the script had ended, too late to look for "
+                "recompiles or other waste.",
+                advice=f"Run it again with --step-function {choice.first.line}.",
+            )
         return run
 
     def give_up_traces(self) -> None:

@@ -13,6 +13,7 @@ import pytest
 
 import flax_profiling as fp
 from flax_profiling._analysis.losses import WORDS
+from flax_profiling._analysis.verdict import verdict_lines
 from flax_profiling._script.words import write
 from support.cli import COMMAND, refusal
 from support.processes import free_port
@@ -217,6 +218,19 @@ def test_a_second_phase_is_named_and_can_be_chosen(forked, tmp_path):
     assert "There is a job job already, so this is job-2." in second.err
     shutil.rmtree(first.folder / "runs/job")
     assert_steps(second, 7, "finetune")
+
+
+def test_a_step_that_is_known_too_late_says_how_to_have_it_searched(forked, tmp_path):
+    words = [SCRIPTS / "other_loops.py", "beside_a_target"]
+    late = forked(["run", *words], tmp_path / "late")
+    assert_steps(late, 12, "pulled")
+    said = " ".join(verdict_lines(late.summary, details=True))
+    assert "was found" not in said and "compilation cache" not in said
+    (finding,) = late.findings("late_step")
+    option = finding["advice"].rstrip(".").split()[-2:]
+    again = forked(["run", *option, *words], tmp_path / "again")
+    assert not again.findings("late_step")
+    assert "static argument rate changed" in again.findings("recompile")[0]["message"]
 
 
 def test_advice_to_use_a_span_says_that_it_needs_a_run(capfd):

@@ -59,6 +59,16 @@ def two_phases():
     train(jax.jit(finetune))
 
 
+def beside_a_target():
+    def pulled(params, target, x, y, rate):
+        params, loss = toy.update(params, x, y)
+        return jax.tree.map(lambda own, other: own + rate * (other - own), params, target), loss
+
+    step, target = jax.jit(pulled, static_argnums=4), toy.weights()
+    rates = (number / 100 for number in range(12))
+    train(lambda params, x, y: step(params, target, x, y, next(rates)), 12)
+
+
 def own_trace():
     step = jax.jit(toy.update)
     train(step, 3)
