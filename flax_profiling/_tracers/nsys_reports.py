@@ -43,7 +43,8 @@ class Reports:
             for path, state in sorted(self.listing().items(), key=lambda item: item[1][1]):
                 new = state not in (before.get(path), self._taken.get(path))
                 if new and self.is_finished_and_ours(path):
-                    self._taken[path] = state
+                    # It may have been finished since the listing, and would then seem new again.
+                    self._taken[path] = self.listing().get(path, state)
                     return path
             if time.monotonic() > deadline:
                 return None

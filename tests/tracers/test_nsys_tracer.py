@@ -156,6 +156,21 @@ def test_a_report_that_never_comes_is_a_finding(under, tmp_path, monkeypatch):
     assert f"no finished report of this process at {tmp_path}/out-*.nsys-rep" in finding["message"]
 
 
+def test_a_report_that_is_finished_while_it_is_checked_is_taken_once(tmp_path, monkeypatch):
+    path, check = tmp_path / "out-1.nsys-rep", Reports.is_finished_and_ours
+    path.write_text("half")
+
+    def finishing_first(self, found):
+        if path.read_text() == "half":
+            path.write_text(report("first window"))
+        return check(self, found)
+
+    monkeypatch.setattr(Reports, "is_finished_and_ours", finishing_first)
+    reports = Reports(tmp_path / "out", SESSION)
+    assert reports.take({}, deadline=0) == path
+    assert reports.take({}, deadline=0) is None
+
+
 def test_a_copy_that_fails_only_warns_and_names_the_report(under, tmp_path, monkeypatch, caplog):
     def full_disk(source, target):
         Path(target).write_text("half")
