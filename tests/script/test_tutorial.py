@@ -45,7 +45,9 @@ def shell(commands):
 
 
 def advised_line(output):
-    return re.search(r"^1\. .* faster: \w+\.py:(\d+) runs JAX operations one by", output, re.M)[1]
+    """The next line is outside jit too, and is named beside it when enough samples fall there."""
+    lines = r"\w+\.py:(\d+)(?:, with \w+\.py:\d+,)?"
+    return re.search(rf"^1\. .* faster: {lines} runs JAX operations one by", output, re.M)[1]
 
 
 def test_the_tutorial_leads_to_a_faster_job_that_survives_a_kill(forked, tmp_path, monkeypatch):  # noqa: F811
