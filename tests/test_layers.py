@@ -148,3 +148,7 @@ def test_private_jax_is_used_in_one_module(private):
         or f'"{private}.' in path.read_text()
     ]
     assert set(users) <= {"private_jax.py"}
+
+
+def test_the_frames_of_other_threads_are_taken_in_one_module():
+    assert [path.name for path in MODULES if "_current_frames" in path.read_text()] == ["frames.py"]

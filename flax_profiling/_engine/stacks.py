@@ -6,6 +6,7 @@ import threading
 import traceback
 from types import FrameType
 
+from flax_profiling._common.frames import outwards, top_frames
 from flax_profiling._common.redact import redact_text
 
 # Like the standard library, these are not the user's code.
@@ -17,7 +18,7 @@ _MAX_CHARACTERS = 200_000
 
 def place(thread: int) -> str:
     """The innermost line of the user's code on a thread's stack, or else the innermost of all."""
-    top = sys._current_frames().get(thread)
+    top = top_frames().get(thread)
     if top is None:
         return ""
     frame = users_frame(top) or top
@@ -26,9 +27,10 @@ def place(thread: int) -> str:
 
 def users_frame(frame: FrameType | None) -> FrameType | None:
     """The innermost frame of the user's code, from `frame` outwards."""
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_USERS:
-        frame = frame.f_back
-    return frame
+    for each in outwards(frame):
+        if str(each.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS:
+            return each
+    return None
 
 
 def all_stacks(training_thread: int) -> str:
@@ -36,9 +38,11 @@ def all_stacks(training_thread: int) -> str:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     names[training_thread] = f"{names.get(training_thread, '')} (training)"
     threads: dict[str, list[str]] = {}
-    frames = sys._current_frames()
+    frames = top_frames()
     for ident in sorted(frames, key=lambda ident: ident != training_thread):
-        stack = "".join(traceback.format_stack(frames[ident], _MAX_FRAMES))
+        lines = ((each, each.f_lineno) for each in outwards(frames[ident]))
+        summary = traceback.StackSummary.extract(lines, limit=_MAX_FRAMES)
+        stack = "".join(traceback.format_list(summary[::-1]))
         threads.setdefault(stack, []).append(names.get(ident, str(ident)))
     text = "\n".join(f"Thread {', '.join(who)}:\n{stack}" for stack, who in threads.items())
     return redact_text(text)[:_MAX_CHARACTERS]

@@ -2,17 +2,16 @@
 
 import ast
 import functools
-import inspect
 import linecache
 import os
 import re
 import sys
 import sysconfig
-import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from flax_profiling._common.frames import outwards
 from flax_profiling._engine.stacks import LIBRARIES
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -44,19 +43,8 @@ def is_users(file: str) -> bool:
 
 def users_lines(frame: FrameType | None) -> list[Line]:
     """The user's part of a stack, from the inside out."""
-    stack = traceback.walk_stack(frame) if frame else ()
-    lines = (Line(each.f_code.co_filename, number or 0) for each, number in stack)
+    lines = (Line(each.f_code.co_filename, each.f_lineno or 0) for each in outwards(frame))
     return [line for line in lines if is_users(line.file)]
-
-
-def locals_of(frame: FrameType) -> dict[str, Any]:
-    variables = frame.f_locals
-    copy = dict(variables)
-    # Before Python 3.13 the frame keeps this snapshot, and with it the state of that moment.
-    is_snapshot = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict
-    if is_snapshot and frame.f_trace is None:
-        variables.clear()
-    return copy
 
 
 def made_at(origin: Any) -> list[Line]:

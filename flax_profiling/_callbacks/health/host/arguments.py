@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from flax_profiling._callbacks.health.host.bytecode import instruction_at
-from flax_profiling._callbacks.health.source import locals_of
+from flax_profiling._common.frames import locals_of
 
 _MAX_DEPTH = 4
 _MAX_OBJECTS = 1000

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent import futures
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ import jax
 from flax_profiling._callbacks.health.collector import Collector
 from flax_profiling._callbacks.health.hangs import STEP_PHASES
 from flax_profiling._callbacks.health.host.arguments import is_given_an_array
+from flax_profiling._common.frames import outwards, top_frames
 from flax_profiling._common.worker import in_background
 from flax_profiling._engine.run import Run
 
@@ -122,7 +123,7 @@ class Burst:
     def on_step(self) -> None:
         """For the training thread."""
         if not self.step_stack:
-            self.step_stack = self._stack(sys._getframe())
+            self.step_stack = self._stack(outwards(sys._getframe()))
 
     def count_dispatches(self) -> None:
         arrays = self._target.newest_arrays(_MAX_COUNTED_ARRAYS)
@@ -161,28 +162,27 @@ class Burst:
                 cost += (min(time.thread_time() - began, 2 * cost + 1e-4) - cost) / 16
 
     def _look(self) -> tuple[Stack, int]:
-        frame = sys._current_frames().get(self._target.thread)
-        stack, pending = self._stack(frame), self._target.count_pending()
-        for site in stack if pending and self._target.computes_on_host else ():
+        frames = list(outwards(top_frames().get(self._target.thread)))
+        stack, pending = self._stack(frames), self._target.count_pending()
+        may_be_a_read = pending and self._target.computes_on_host
+        for frame, site in zip(frames, stack, strict=True) if may_be_a_read else ():
             package = str(self.code[site[0]][1].get("__name__")).partition(".")[0]
-            if frame and package == "numpy":
-                frame = frame.f_back
+            if package == "numpy":
                 continue
-            if frame and package not in ("jax", "flax_profiling") and site not in self.given_arrays:
+            if package not in ("jax", "flax_profiling") and site not in self.given_arrays:
                 self._sightings[site] += 1
                 if self._sightings[site] in _SIGHTINGS and is_given_an_array(frame, site[1]):
                     self.given_arrays.add(site)
             break
         return stack, pending
 
-    def _stack(self, frame: FrameType | None) -> Stack:
+    def _stack(self, frames: Iterable[FrameType]) -> Stack:
         sites = []
-        while frame is not None:
+        for frame in frames:
             code = frame.f_code
             if id(code) not in self.code:
                 self.code[id(code)] = code, frame.f_globals
             sites.append((id(code), frame.f_lasti))
-            frame = frame.f_back
         stack = tuple(sites)
         return self._stacks.setdefault(stack, stack)
 

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 import sys
-import traceback
 import types
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from flax_profiling._callbacks.health import source
+from flax_profiling._common.frames import locals_of, outwards
 
 _CONTAINERS = (list, dict, set, deque)
 _MAX_OBJECTS = 5000
@@ -56,8 +56,7 @@ class Container(NamedTuple):
 
 def containers(frame: types.FrameType) -> dict[int, Container]:
     """The containers near the user's variables, by identity. Call this on the frame's thread."""
-    frames = [each for each, _ in traceback.walk_stack(frame)]
-    queue: deque[tuple[str, str, Any, int]] = deque(("", "", each, 0) for each in frames)
+    queue: deque[tuple[str, str, Any, int]] = deque(("", "", each, 0) for each in outwards(frame))
     found = {}
     seen: set[int] = set()
     while queue and len(seen) < _MAX_OBJECTS:
@@ -105,7 +104,7 @@ def _variables(value: Any) -> tuple[str, dict[str, Any]]:
     kind = type(value)
     if kind is types.FrameType:
         file = value.f_code.co_filename
-        return file, {**value.f_globals, **source.locals_of(value)} if source.is_users(file) else {}
+        return file, {**value.f_globals, **locals_of(value)} if source.is_users(file) else {}
     if kind is types.FunctionType:
         code = value.__code__
         if not source.is_users(code.co_filename):

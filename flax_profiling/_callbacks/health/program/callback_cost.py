@@ -1,16 +1,15 @@
 """Samples the threads to see what a step's calls back into Python cost."""
 
 import contextlib
-import sys
 import threading
 import time
-import traceback
 from types import FrameType
 
 import jax
 import psutil
 
 from flax_profiling._callbacks.health.cores import core_count
+from flax_profiling._common.frames import outwards, top_frames
 
 # JAX's own part of each callback, in native code that no Python frame shows.
 _HANDOVER_SECONDS = 0.00015
@@ -35,7 +34,7 @@ class CallbackCost:
         elapsed, self._last = now - self._last, now
         self.seconds += elapsed
         before, self._server = self._server, None
-        for thread, top in sys._current_frames().items():
+        for thread, top in top_frames().items():
             if not _is_serving(top, self._on_cpu):
                 continue
             self._inside += elapsed
@@ -62,7 +61,7 @@ class CallbackCost:
 
 def _is_serving(top: FrameType, on_cpu: bool) -> bool:
     """A program with callbacks also leaves JAX's fast dispatch, and a CPU waits for that too."""
-    names = {frame.f_code.co_name for frame, _ in traceback.walk_stack(top)}
+    names = {frame.f_code.co_name for frame in outwards(top)}
     executes = top.f_code.co_qualname == "ExecuteReplicated.__call__"
     return "_wrapped_callback" in names or (on_cpu and "cache_miss" in names and not executes)
 

@@ -1,7 +1,6 @@
 """Reports how this attempt differs from the one before: its settings, first batch and pace."""
 
 import statistics
-import sys
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from flax_profiling._callbacks.health.restarts.earlier import (
     read_earlier,
 )
 from flax_profiling._common.errors import describe, logger
+from flax_profiling._common.frames import top_frames
 from flax_profiling._common.worker import spawn
 from flax_profiling._engine.callback import Builtin, Step
 from flax_profiling._engine.environment import describe_process
@@ -66,9 +66,7 @@ class RestartWatch(Builtin):
                     self._timed_seconds += event["interval_seconds"] * event.get("updates", 1)
                 self._wait.add(event)
             if self._wait.start_step and not self._has_stepped:
-                self._waiting_at.update(
-                    source.users_lines(sys._current_frames().get(self._thread))[:1]
-                )
+                self._waiting_at.update(source.users_lines(top_frames().get(self._thread))[:1])
             self._judge(self._has_timed_enough())
 
     def on_run_end(self, run: Run, error: BaseException | None) -> None:
