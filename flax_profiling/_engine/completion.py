@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from flax_profiling._common.uninterrupted import uninterrupted
 from flax_profiling._common.worker import spawn
 from flax_profiling._engine.arrays import on_its_device
 
@@ -85,9 +86,9 @@ class Completions:
 
 
 def all_ready(arrays: list[Any]) -> bool:
-    """All in C, so no thread deletes an array between the two checks, which can crash JAX."""
+    """No thread may delete an array between the two checks, which can crash JAX."""
     try:
-        return all(map(_IS_READY, itertools.filterfalse(_IS_DELETED, arrays)))
+        return uninterrupted(all, map(_IS_READY, itertools.filterfalse(_IS_DELETED, arrays)))
     except jax.errors.JaxRuntimeError:
         return False  # A call that runs without the GIL has just taken a donated one.
 

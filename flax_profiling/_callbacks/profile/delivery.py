@@ -82,7 +82,7 @@ class Delivery:
         self._thread.join(environment.shutdown_seconds() / 2)
         self._summaries.give_up()
         self._thread.join(environment.shutdown_seconds() / 2)
-        for name, window in list(self._unfinished.items()):
+        for name, window in self._unfinished.copy().items():
             folder = self._workspace.local / layout.CAPTURES / name
             self._undelivered(window, "was not delivered before the shutdown deadline", folder)
 

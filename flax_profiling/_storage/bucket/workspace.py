@@ -177,7 +177,7 @@ class BucketWorkspace(Workspace):
             self._send_due(time.monotonic() - began, hurried)
 
     def _send_due(self, age: float, hurried: bool) -> None:
-        news = {path for path, file in list(self._growing.items()) if file.has_news}
+        news = {path for path, file in self._growing.copy().items() if file.has_news}
         if hurried:
             self._cadence.hurry([*news, *self._replacements], age)
         # While one piece waits, the next keeps growing, so an outage leaves two files.

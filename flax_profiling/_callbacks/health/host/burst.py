@@ -20,6 +20,7 @@ from flax_profiling._callbacks.health.collector import Collector
 from flax_profiling._callbacks.health.hangs import STEP_PHASES
 from flax_profiling._callbacks.health.host.arguments import is_given_an_array
 from flax_profiling._common.frames import outwards, top_frames
+from flax_profiling._common.uninterrupted import uninterrupted
 from flax_profiling._common.worker import in_background
 from flax_profiling._engine.run import Run
 
@@ -78,7 +79,7 @@ class Target:
         return 0.0 if self._clock is None else time.clock_gettime(self._clock)
 
     def newest_arrays(self, count: int) -> Iterator[Any]:
-        """Lazy and all in C, so that a consumer in C never lets the training thread run.
+        """Lazy and all in C, so that an `uninterrupted` consumer keeps the training thread out.
 
         That thread could delete an array between two checks of it, which crashes JAX, or find the
         memory of one that it has dropped still held here.
@@ -90,7 +91,7 @@ class Target:
     def count_pending(self) -> int:
         ready = map(operator.methodcaller("is_ready"), self.newest_arrays(_NEWEST_ARRAYS))
         try:
-            return operator.countOf(ready, False)
+            return uninterrupted(operator.countOf, ready, False)
         except jax.errors.JaxRuntimeError:
             # A call that runs without the GIL has just taken a donated array, so work has begun.
             return _NEWEST_ARRAYS
@@ -128,7 +129,7 @@ class Burst:
     def count_dispatches(self) -> None:
         arrays = self._target.newest_arrays(_MAX_COUNTED_ARRAYS)
         # The results of one call share a traceback.
-        made = list(map(operator.attrgetter("traceback"), arrays))
+        made: list[Any] = uninterrupted(list, map(operator.attrgetter("traceback"), arrays))
         counts = Counter(map(id, made))
         for key, traceback in {id(each): each for each in made if each is not None}.items():
             codes, offsets = traceback.raw_frames()
