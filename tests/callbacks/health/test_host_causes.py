@@ -1,5 +1,7 @@
 """Which cause a profile gets and what it predicts, for loops whose times are given exactly."""
 
+import itertools
+
 import pytest
 
 from flax_profiling._callbacks.health.beats import Beats
@@ -134,25 +136,26 @@ def test_a_loader_is_left_out_only_if_it_would_hide(loader, explained):
 
 
 class GivenPauses:
-    def __init__(self, ends, seconds):
+    def __init__(self, ends, lengths):
         self.triggers = {}
-        self._pauses = [Pause(end, seconds, seconds * n) for n, end in enumerate(ends, 1)]
+        self._pauses = list(map(Pause, ends, lengths, itertools.accumulate(lengths)))
 
     def pauses(self):
         return Pauses(self._pauses)
 
 
-def gc_cause(every, pause, queue, seconds=0.01):
+def gc_cause(every, pause, queue, seconds=0.01, in_other_steps=0.0):
     """Steps of `seconds` on the device, with the host at most `queue` steps ahead."""
-    events, ends, host, done = [], [], 0.0, [0.0] * queue
+    events, ends, lengths, host, done = [], [], [], 0.0, [0.0] * queue
     for step in range(1, 401):
         host = max(host, done[-queue])
-        if step % every == 0:
-            ends.append(host := host + pause)
+        if length := in_other_steps if step % every else pause:
+            ends.append(host := host + length)
+            lengths.append(length)
         done.append(max(host, done[-1]) + seconds)
         before = [round((done[-1] - host) * 1e6)] * 4
         events.append({"type": "step", "step": step, "time": done[-1], "before_us": before})
-    pauses = GcPauses(GivenPauses(ends, pause))
+    pauses = GcPauses(GivenPauses(ends, lengths))
     pauses.add(Beats().take(events))
     return pauses.cause(None)
 
@@ -164,3 +167,10 @@ def test_collections_count_as_far_as_the_device_waits_for_them():
     assert gc_cause(100, 0.03, queue=1) is None
     assert gc_cause(200, 2.0, queue=1) is None
     assert gc_cause(10, 0.001, queue=1, seconds=0.0003) is None
+
+
+@pytest.mark.parametrize("short", [0.0001, 0.001, 0.002])
+def test_short_collections_that_the_queue_hides_do_not_hide_the_long_ones(short):
+    cause, is_certain = gc_cause(15, 0.1, queue=2, in_other_steps=short)
+    assert is_certain and 1 / cause.left == pytest.approx(1.6, abs=0.05)
+    assert gc_cause(15, short, queue=2, in_other_steps=short) is None

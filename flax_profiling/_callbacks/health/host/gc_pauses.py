@@ -15,6 +15,8 @@ _GAIN = 1.08
 _PAUSED_STEPS = 4
 # A step counts as paused if collections took this share of it.
 _PAUSED_SHARE = 0.05
+# Up to this share, they cost nothing while the host is ahead. Longer ones only make it seem so.
+_HIDDEN_SHARE = 0.5
 _CLEAN_STEPS = 5
 # Older steps count for half, so that pauses which grow with the heap are found too.
 _MEMORY_SECONDS = 300.0
@@ -51,9 +53,10 @@ class GcPauses:
             interval = beat.done - beat.last_done
             # A pause also delays the notice of each step that ends during it.
             near = between(beat.last_dispatched, beat.done)
-            if near <= _PAUSED_SHARE * interval:
+            is_hidden = beat.is_ahead and near <= _HIDDEN_SHARE * interval
+            if is_hidden or near <= _PAUSED_SHARE * interval:
                 sums.clean_steps += 1
-                sums.clean_seconds += interval - near
+                sums.clean_seconds += interval if is_hidden else interval - near
             if near and not beat.is_ahead:
                 paused = between(beat.last_dispatched, beat.dispatched)
                 sums.exposed += paused
