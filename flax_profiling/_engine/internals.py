@@ -19,6 +19,7 @@ class Internals:
         self.workspace = session.workspace
         self.cluster = session.cluster
         self.check_ownership = session.ownership.check
+        self.spoil = session.stop.spoil
         self.emit = session.recorder.emit
         self.note = session.recorder.note
         self.cursor = Cursor(session)

@@ -14,6 +14,8 @@ class Stop:
         self._first: dict[str, str] = {}
         # Known to this process at once, unlike the reason, on which all must first agree.
         self.spoils_state = False
+        # Why the attempt has failed, if no exception will say so.
+        self.error: str | None = None
 
     @property
     def reason(self) -> str | None:
@@ -30,6 +32,11 @@ class Stop:
     def set(self, reason: str) -> None:
         """For a reason that every process learns at the same point of its loop."""
         self._first.setdefault("reason", reason)
+
+    def spoil(self, error: str) -> None:
+        """For a state that every process finds not finite at the same point of its loop."""
+        self.spoils_state, self.error = True, error
+        self.overrule(NONFINITE)
 
     def overrule(self, reason: str) -> None:
         """For how the run did end, if that is graver than why it was to."""

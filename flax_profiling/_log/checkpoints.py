@@ -70,7 +70,12 @@ def is_whole(store: Store, name: str) -> bool:
     if not store.remote or store.files(f"{layout.CHECKPOINTS}/{name}", COMMITTED):
         return True
     # A checkpoint that was renamed into place on a mount may have no commit file.
-    return not in_bucket(store.url) and bool(metadata(store, name).get("commit_timestamp_nsecs"))
+    return not in_bucket(store.url) and was_committed(store, name)
+
+
+def was_committed(store: Store, name: int | str) -> bool:
+    """Orbax notes the time once all is written, just before the commit file or the rename."""
+    return bool(metadata(store, name).get("commit_timestamp_nsecs"))
 
 
 def whole_steps(store: Store, names: Collection[str], known: Collection[int] = ()) -> list[int]:

@@ -1,4 +1,4 @@
-"""One run's reads and writes of checkpoints, and what becomes of a save that fails."""
+"""One run's saves of checkpoints, and what becomes of a save that fails."""
 
 import contextlib
 import os
@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from flax_profiling._callbacks.checkpoint import contents, interrupts, probe
-from flax_profiling._callbacks.checkpoint.folder import NOTES, PROBE, Folder
-from flax_profiling._callbacks.checkpoint.writer import NotSaved, Writer, on_all
+from flax_profiling._callbacks.checkpoint import interrupts, probe
+from flax_profiling._callbacks.checkpoint.folder import PROBE, Folder
+from flax_profiling._callbacks.checkpoint.notes import Notes
+from flax_profiling._callbacks.checkpoint.writer import Failed, Writer, on_all
 from flax_profiling._cluster.cluster import Cluster
 from flax_profiling._common.errors import describe
 from flax_profiling._common.worker import spawn
-from flax_profiling._log.checkpoints import MAXTEXT_STATE
 
 _MAX_FAILURES = 5
 # A store that takes no small write for so long is down, and not just slow.
@@ -52,7 +52,6 @@ class Archive:
         self._asker: threading.Thread | None = None
         self._down = False
         self._silent_since: float | None = None
-        self._reader = probe.new_reader()
 
     @property
     def is_saving(self) -> bool:
@@ -78,57 +77,25 @@ class Archive:
                 folder.clear()
             return [steps, f"{PROBE}{os.urandom(4).hex()}"]
 
-        self.steps, name = self._ask_first(look)
         try:
-            probe.prove(folder, name, self._reader, cluster)
+            self.steps, name = on_all(cluster, look, only_first=True)
+        except Failed as error:
+            raise OSError(f"Cannot read {self.url}: {error}") from error
+        try:
+            probe.prove(folder, name, cluster)
         finally:
             if cluster.index == 0:
                 with self._tidying():
                     folder.remove_probe(name)
 
-    def note(self, step: int, key: str) -> Any:
-        """One of the notes of a checkpoint, or None. A collective."""
-        return self._ask_first(lambda: (self._folder.notes(step) or {}).get(key))
-
-    def item_of(self, step: int) -> str:
-        """Which item of a checkpoint is the state. A collective."""
-        items = self._ask_first(lambda: self._folder.items(step))
-        if not items or contents.STATE in items:
-            return contents.STATE
-        if MAXTEXT_STATE in items:
-            return MAXTEXT_STATE
-        raise ValueError(
-            f"Another program wrote the checkpoint {self._folder.path(step)}: it has "
-            f"{', '.join(map(repr, items))}, and no item {contents.STATE!r}. Nothing was deleted. "
-            "Restore it yourself and pass start_step, or give the job another name."
-        )
-
-    @interrupts.never_disguised()
-    def restore(self, step: int, state: Any, item: str) -> Any:
-        path = self._folder.path(step)
-        try:
-            return contents.read(self._reader, path, state, item)
-        except contents.Unreadable as error:
-            cause = error.__cause__ or error
-            raise OSError(
-                f"Cannot read the checkpoint {path}: {describe(cause)}. Nothing was deleted. If it "
-                f"is damaged, {self.way_back()}."
-            ) from cause
-
-    def way_back(self) -> str:
-        older = self.steps[-2] if len(self.steps) > 1 else 0
-        return f"move it out of that folder, and the job goes on from step {older}"
-
-    def save(self, step: int, state: Any, more_notes: dict[str, Any]) -> None:
+    def save(self, step: int, items: Any, notes: Notes) -> None:
         """Returns once the state is copied, so that the next step may take its buffers."""
-        items, notes = contents.to_write(state, self._cluster)
-        notes[NOTES] |= more_notes
         writer = self._writer = Writer(
             self._cluster, self._folder.in_place, lambda: self._prepare(step), self._own
         )
         try:
             writer.begin(self._folder.path(step), items, notes)
-        except NotSaved as error:
+        except Failed as error:
             self._failed(step, error)
             return
         except Exception as error:
@@ -186,16 +153,6 @@ class Archive:
         if self._idle.is_set() and not self.is_overtaken:
             spawn("checkpoint_values", self._prune).join(timeout)
 
-    def close(self) -> None:
-        self._reader.close()
-
-    def _ask_first(self, action: Callable[[], Any]) -> Any:
-        """Process 0 looks for all, so that they cannot disagree."""
-        try:
-            return on_all(self._cluster, action, only_first=True)
-        except NotSaved as error:
-            raise OSError(f"Cannot read {self.url}: {error}") from error
-
     def _own(self) -> None:
         try:
             self._check_ownership()
@@ -213,8 +170,8 @@ class Archive:
 
     def _finish(self, step: int, writer: Writer) -> None:
         try:
-            writer.finish()
-        except NotSaved as error:
+            writer.finish(lambda: self._folder.bytes_in(step))
+        except Failed as error:
             self._failed(step, error)
         else:
             self.steps.append(step)
@@ -232,7 +189,7 @@ class Archive:
             self._folder.ledger.write_values()
             self._folder.prune()
 
-    def _failed(self, step: int, error: NotSaved) -> None:
+    def _failed(self, step: int, error: Failed) -> None:
         self._failure = self._not_saved(step, str(error))
         self._failure.__cause__ = error.__cause__
         self._untidy = True

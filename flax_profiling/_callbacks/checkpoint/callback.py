@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from flax_profiling._callbacks.checkpoint import finite, interrupts, leaves
+from flax_profiling._callbacks.checkpoint import finite, interrupts, leaves, survey
 from flax_profiling._callbacks.checkpoint.retention import Retention, Scores
 from flax_profiling._common import checks
 from flax_profiling._common.errors import logger
@@ -13,7 +13,6 @@ from flax_profiling._engine import environment
 from flax_profiling._engine.callback import Builtin, Step
 from flax_profiling._engine.run import CHECKPOINT_REQUEST, Run, internals_of
 from flax_profiling._log import events
-from flax_profiling._log.checkpoints import MAXTEXT_STATE
 from flax_profiling._log.layout import Event
 
 _TOPIC = "checkpoint"
@@ -22,15 +21,14 @@ _QUEUED_SECONDS = 2.0
 _MIN_QUEUED_STEPS = 2
 # Doubled after each further failure.
 _RETRY_SECONDS = 15.0
-_ALLOWED_NOTE = "nonfinite_from_start"
-_DATA_NOTE = "data"
 
 
 class CheckpointCallback(Builtin):
     """Saves the state in the background, and resumes a named job from its newest checkpoint.
 
     A run that ends without an error saves once more, also when it is preempted. In a loop of your
-    own, call `run.restore` first, and pass `state` to every `step.report`.
+    own, call `run.restore` first, and pass `state` to every `step.report`. A state with NaN or
+    infinity is not saved, and stops the job. A damaged checkpoint is set aside for an older one.
 
     Args:
         every: Saves after each step whose number is a multiple of this.
@@ -41,6 +39,8 @@ class CheckpointCallback(Builtin):
         keep_every: Also saves at each multiple of this, and those checkpoints stay. Where a
             multiple has no checkpoint, as when one call does several updates, the first one after
             it stays.
+        allow_nonfinite: Leaves that may come to hold NaN or infinity, by name or by a pattern such
+            as "metrics/*". Those that do so from the start need no mention.
 
     Examples:
         ```python
@@ -61,6 +61,7 @@ class CheckpointCallback(Builtin):
         best: str | None = None,
         mode: str = "min",
         keep_every: int | None = None,
+        allow_nonfinite: Iterable[str] = (),
     ) -> None:
         self.every = checks.optional_whole("every", every, 1)
         self.every_seconds = checks.optional_positive("every_seconds", every_seconds)
@@ -70,11 +71,16 @@ class CheckpointCallback(Builtin):
             raise ValueError(f"mode={mode!r} is not known. Use 'min' or 'max'.")
         self.mode = mode
         self.keep_every = checks.optional_whole("keep_every", keep_every, 1)
+        self.allow_nonfinite = tuple(
+            checks.text("Each of allow_nonfinite", name)
+            for name in checks.several("allow_nonfinite", allow_nonfinite)
+        )
 
     def on_run_begin(self, run: Run) -> None:
         # Importing Orbax takes seconds.
         from flax_profiling._callbacks.checkpoint.archive import Archive
         from flax_profiling._callbacks.checkpoint.folder import Folder
+        from flax_profiling._callbacks.checkpoint.recovery import Recovery
 
         self._run, info = run, run.info
         engine = self._engine = internals_of(run)
@@ -82,9 +88,11 @@ class CheckpointCallback(Builtin):
         self._scores = Scores(
             None if info.process_index else self.best, self.mode, run.report_finding
         )
-        retention = Retention(self.keep, self.keep_every, self._scores)
+        self._retention = Retention(self.keep, self.keep_every, self._scores)
+        folder = Folder(info.directory, engine.workspace.store, info.attempt, self._retention)
+        self._recovery = Recovery(folder, engine.cluster, run.report_finding)
         self._archive = Archive(
-            Folder(info.directory, engine.workspace.store, info.attempt, retention),
+            folder,
             engine.cluster,
             run.report_finding,
             engine.check_ownership,
@@ -97,7 +105,6 @@ class CheckpointCallback(Builtin):
         self._due = False
         self._deadline: float | None = None
         self._max_queued = math.inf
-        self._bad_checkpoint: int | None = None
         self._may_retry = False
         self._put_off = False
         engine.restorer = self._restore
@@ -116,7 +123,7 @@ class CheckpointCallback(Builtin):
         engine = self._engine
         if step.number - step.updates == self._start_step:
             leaves.saved_form(step.state)
-            if self._guards_state and self._allowed is None:
+            if self._allowed is None:
                 self._allowed = finite.infinities(finite.flaws_of(step.state, engine.cluster))
         while engine.pending_steps > self._max_queued and not engine.cluster.peer_failure():
             time.sleep(0.01)
@@ -137,17 +144,15 @@ class CheckpointCallback(Builtin):
         saves = error is None and engine.has_started
         untried = saves and (self._run.completed_steps != self._tried_step or self._put_off)
         if not (untried or archive.is_saving or (saves and archive.failures)):
-            archive.close()
             return
         had_one = isinstance(error, KeyboardInterrupt)
-        with interrupts.one_held_back(archive.abandon, had_one=had_one):
-            try:
-                with run.span("checkpoint_save"):
-                    archive.join()
-                    if untried or (saves and archive.failures):
-                        self._save_last()
-            finally:
-                archive.close()
+        with (
+            interrupts.one_held_back(archive.abandon, had_one=had_one),
+            run.span("checkpoint_save"),
+        ):
+            archive.join()
+            if untried or (saves and archive.failures):
+                self._save_last()
 
     def on_run_closed(self, run: Run) -> None:
         # Only now has every callback logged its metrics of the last step.
@@ -162,56 +167,39 @@ class CheckpointCallback(Builtin):
         if last := next((event for event in reversed(events) if event["type"] == "step"), None):
             self._max_queued = max(_MIN_QUEUED_STEPS, _QUEUED_SECONDS / max(last["seconds"], 1e-6))
 
-    @property
-    def _guards_state(self) -> bool:
-        """Whether the run has a `HealthCallback`."""
-        return any(hasattr(callback, "stop_on_nonfinite") for callback in self._run.callbacks)
-
     def _restore(self, state: Any) -> tuple[Any, int]:
         if not self._archive.steps:
             if state is not None:
                 leaves.saved_form(state)  # A state that cannot be saved fails now, not hours in.
             return state, 0
-        step = self._archive.steps[-1]
+        engine, archive = self._engine, self._archive
         with self._run.span("checkpoint_restore"):
-            item = self._archive.item_of(step)
-            state = self._read(step, state, item)
-            if bookmarks := self._archive.note(step, _DATA_NOTE):
-                self._engine.cursor.resume(bookmarks)
-        if item == MAXTEXT_STATE:
+            # Looked at first, because NNX objects are filled in place.
+            fresh, has_values = finite.flaws_of(state, engine.cluster), finite.has_values(state)
+            step, state, notes, looks, is_maxtexts = self._recovery.newest_whole(
+                archive.steps, state
+            )
+            del archive.steps[archive.steps.index(step) + 1 :]
+            if bookmarks := notes.get("data"):
+                engine.cursor.resume(bookmarks)
+        found, noted = finite.flaws_in(looks), notes.get("nonfinite_from_start")
+        guessed = {} if has_values or noted is not None else finite.infinities(found)
+        self._allowed = finite.merged(noted or {}, fresh, guessed)
+        if bad := finite.beyond(found, self._allowed, self.allow_nonfinite):
+            older = archive.steps[-2] if archive.steps[1:] else 0
+            way_back = f"Move it out of that folder, and the job goes on from step {older}."
+            self._stop(f"The checkpoint of step {step} in {archive.url}", bad, way_back, step)
+        if is_maxtexts:
             step += 1
             if self._run.info.process_index == 0:
                 logger.warning(
                     "The newest checkpoint in %s is MaxText's, which counts from 0, so the job "
                     "goes on with %d steps done. Its loader's position is not read.",
-                    self._archive.url,
+                    archive.url,
                     step,
                 )
-        self._engine.emit(events.Checkpoint(type="restored", step=step))
+        engine.emit(events.Checkpoint(type="restored", step=step))
         return state, step
-
-    def _read(self, step: int, template: Any, item: str) -> Any:
-        engine, archive = self._engine, self._archive
-        if not self._guards_state:
-            return archive.restore(step, template, item)
-        noted = archive.note(step, _ALLOWED_NOTE)
-        # Looked at first, because NNX objects are filled in place.
-        fresh = finite.flaws_of(template, engine.cluster)
-        knows_start = noted is not None or finite.has_values(template)
-        state = archive.restore(step, template, item)
-        found = finite.flaws_of(state, engine.cluster)
-        guessed = {} if knows_start else finite.infinities(found)
-        self._allowed = finite.merged(noted or {}, fresh, guessed)
-        if bad := finite.beyond(found, self._allowed):
-            self._bad_checkpoint = step
-            self._report_nonfinite(
-                f"The job resumed from the checkpoint of step {step} in {archive.url}, which has "
-                f"NaN or infinity in {finite.listed(bad)}.",
-                f"Nothing is saved while they last. Stop the job, {archive.way_back()}.",
-                "restored",
-                step,
-            )
-        return state
 
     def _check_start(self) -> None:
         step, steps, url = self._run.completed_steps, self._archive.steps, self._archive.url
@@ -227,7 +215,7 @@ class CheckpointCallback(Builtin):
                 f"move the checkpoints after step {step} out of {url}."
             )
         engine = self._engine
-        if self._guards_state and self._allowed is None and engine.state is not None:
+        if self._allowed is None and engine.state is not None:
             self._allowed = finite.flaws_of(engine.state, engine.cluster)
         self._start_step = step
         self._count_from(step)
@@ -262,8 +250,8 @@ class CheckpointCallback(Builtin):
             if archive.is_hopeless:
                 archive.raise_failure()
             self._save()
-        elif self._run.info.process_index == 0:
-            self._run.report_finding(
+        else:
+            self._report(
                 "checkpoint_failed",
                 f"The checkpoint of step {self._run.completed_steps} was put off: "
                 f"{archive.url} takes no writes, and the save before it has not ended.",
@@ -284,6 +272,8 @@ class CheckpointCallback(Builtin):
 
     def _save(self) -> bool:
         """False if this state must not be saved, or has been."""
+        from flax_profiling._callbacks.checkpoint.contents import to_write
+
         engine, archive = self._engine, self._archive
         step = self._run.completed_steps
         views = engine.cluster.gather([step, engine.settle(), engine.cursor.bookmark()])
@@ -295,29 +285,39 @@ class CheckpointCallback(Builtin):
             )
         if step in archive.steps or not all(sound for _, sound, _ in views):
             return False
-        notes: dict[str, Any] = {}
+        looks = survey.survey(leaves.as_stored(engine.state), engine.cluster)
+        allowed, before = self._allowed or {}, archive.steps[-1:]
+        if bad := finite.beyond(finite.flaws_in(looks), allowed, self.allow_nonfinite):
+            start = f"resumes from the checkpoint of step {before[0]}" if before else "begins again"
+            advice = f"It is not saved, and a restart {start}."
+            self._stop(f"The state of step {step}", bad, advice, step)
+            return False
+        items, notes = to_write(engine.state, looks, engine.cluster)
+        notes["nonfinite_from_start"] = allowed
+        notes["lasting"] = step in self._retention.lasting([*before, step])
         if any(bookmarks := [bookmark for *_, bookmark in views]):
-            notes[_DATA_NOTE] = bookmarks
-        if self._allowed is not None:
-            notes[_ALLOWED_NOTE] = self._allowed
-            if bad := finite.beyond(finite.flaws_of(engine.state, engine.cluster), self._allowed):
-                self._refuse(step, bad)
-                return False
+            notes["data"] = bookmarks
+        if mixed := [name for name in looks if name not in notes["leaf_checksums"]]:
+            self._report(
+                "replicas_differ",
+                f"The devices hold different values of {leaves.listed(mixed)}, which should be "
+                "copies of one array. A checkpoint holds a mix of them, with no checksum.",
+                advice="Average them over the devices in the step, or give them a sharded axis.",
+                key="",
+            )
         self._scores.expect(step)
-        archive.save(step, engine.state, notes)
+        archive.save(step, items, notes)
         return True
 
-    def _refuse(self, step: int, names: list[str]) -> None:
-        steps = self._archive.steps
-        if not steps:
-            advice = "There is no earlier checkpoint, so a restart begins again."
-        elif steps[-1] == self._bad_checkpoint:
-            advice = f"So has the checkpoint of step {steps[-1]}: {self._archive.way_back()}."
-        else:
-            advice = f"Restart the job to resume from the checkpoint of step {steps[-1]}."
-        message = f"The state of step {step} is not saved: it has NaN or infinity in"
-        self._report_nonfinite(f"{message} {finite.listed(names)}.", advice, str(steps[-1:]), step)
+    def _stop(self, what: str, names: list[str], advice: str, step: int) -> None:
+        """Every process comes here at the same step."""
+        message = f"{what} has NaN or infinity in {leaves.listed(names)}, so the job stops."
+        advice += " If such values belong there, name the leaves in allow_nonfinite."
+        self._engine.spoil(message)
+        self._report("nonfinite_state", message, advice=advice, step=step, names=names[:100])
+        if self._run.info.process_index:
+            logger.warning("%s", message)
 
-    def _report_nonfinite(self, message: str, advice: str, key: str, step: int) -> None:
+    def _report(self, kind: str, message: str, **more: Any) -> None:
         if self._run.info.process_index == 0:
-            self._run.report_finding("nonfinite_state", message, advice=advice, key=key, step=step)
+            self._run.report_finding(kind, message, **more)

@@ -3,20 +3,23 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from flax_profiling._callbacks.checkpoint import paths
 from flax_profiling._callbacks.checkpoint.ledger import Ledger
+from flax_profiling._callbacks.checkpoint.notes import Damaged, Notes, parsed
 from flax_profiling._callbacks.checkpoint.retention import Retention
 from flax_profiling._cluster.cluster import Cluster
 from flax_profiling._common.errors import logger
 from flax_profiling._log import checkpoints, layout
 from flax_profiling._log.checkpoints import COMMITTED, METADATA, STEP, UNFINISHED
 from flax_profiling._storage.address import in_bucket
-from flax_profiling._storage.store import Store
+from flax_profiling._storage.files import map_files
+from flax_profiling._storage.pieces import Part
+from flax_profiling._storage.store import Listing, Store
 
-NOTES = "flax_profiling"
 PROBE = ".flax-profiling-probe-"
 # A network file system may show a new file late.
 _VISIBLE_SECONDS = 10.0
@@ -31,6 +34,7 @@ class Folder:
         self._retention = retention
         self._root = paths.orbax_path(self.url)
         self._store = store
+        self._attempt = attempt
         # Whether Orbax must write in place and commit by a file, as a rename is slow or refused.
         self.in_place = store.remote
         self._in_bucket = in_bucket(self.url)
@@ -42,28 +46,61 @@ class Folder:
     def steps(self) -> list[int]:
         """Of the checkpoints that were finished, oldest first."""
         steps = checkpoints.whole_steps(self._store, self._names(), self.ledger.lasting)
-        self.ledger.lasting = self._retention.lasting(steps)
+        self.ledger.lasting = self.ledger.lasting.intersection(steps) | self._retention.lasting(
+            steps
+        )
         return steps
 
-    def notes(self, name: int | str) -> dict[str, Any] | None:
-        """What this library stored with a checkpoint. None if something else wrote it."""
+    def checked_notes(self, name: int | str) -> Notes | None:
+        """None if something else wrote the checkpoint. Raises Damaged."""
         try:
-            return dict(checkpoints.metadata(self._store, name)["custom_metadata"][NOTES])
-        except (ValueError, TypeError, KeyError):
+            file = b"".join(self._store.chunks(f"{layout.CHECKPOINTS}/{name}/{METADATA}"))
+        except FileNotFoundError:
+            if name in self.ledger.steps:
+                raise Damaged("its notes are missing") from None
             return None
+        return parsed(file)
+
+    def notes(self, name: int | str) -> Notes | None:
+        """None unless this library wrote them, and they are whole."""
+        with contextlib.suppress(Damaged):
+            return self.checked_notes(name)
+        return None
 
     def items(self, step: int) -> list[str]:
-        """The names of the items in a checkpoint that another program wrote; none in ours."""
-        if self.notes(step) is not None:
-            return []
         return self._store.folders(f"{layout.CHECKPOINTS}/{step}")
+
+    def bytes_in(self, name: int | str) -> int:
+        """Of a checkpoint that is being written."""
+        return sum(
+            part.end for part in self._parts(f"{layout.CHECKPOINTS}/{self._unfinished(name)}")
+        )
+
+    def touch_files(self, step: int) -> None:
+        """Raises unless the store serves each file that the checkpoint has."""
+        parts = [part for part in self._parts(f"{layout.CHECKPOINTS}/{step}") if part.end]
+        list(map_files(lambda part: part.read(0, 1), parts, self._store.remote))
 
     def open(self) -> list[int]:
         """Learns which checkpoints are this job's, and returns `steps()`."""
         self._made = not (self._in_bucket or os.path.lexists(self.url))
         numbers = (name.removesuffix(UNFINISHED) for name in self._names())
         self.ledger.load({int(number) for number in numbers if STEP.fullmatch(number)})
-        return self.steps()
+        steps = self.steps()
+        for step in sorted(self.ledger.steps):
+            # One that lacks only its commit file must be read and judged, and not cleared away.
+            if step > max(steps, default=-1) and checkpoints.was_committed(self._store, step):
+                self._store.write(f"{layout.CHECKPOINTS}/{step}/{COMMITTED}", b"Committed\n")
+                steps.append(step)
+        return steps
+
+    def set_aside(self, step: int) -> str:
+        """Returns where the checkpoint is now."""
+        aside = self.path(f"{step}.damaged-{self._attempt}")
+        paths.move(self.path(step), aside)
+        self.ledger.forget(step)
+        self.ledger.write()
+        return str(aside)
 
     def clear(self) -> None:
         """Removes what this job left half-written."""
@@ -97,9 +134,12 @@ class Folder:
         self.ledger.add(step)
 
     def prune(self) -> None:
-        for step in self._retention.surplus(self.steps(), self.ledger.steps):
+        for step in self._retention.surplus(self.steps(), self.ledger.steps, self.ledger.lasting):
             # The user may have put another checkpoint in the place of ours.
-            if self.notes(step) is not None:
+            if (found := self.notes(step)) is not None:
+                if found.get("lasting"):
+                    self.ledger.lasting |= {step}
+                    continue
                 # It first stops looking whole, in case the process is killed halfway.
                 if self._in_bucket:
                     (self.path(step) / COMMITTED).unlink()
@@ -144,7 +184,14 @@ class Folder:
     def _names(self) -> list[str]:
         return self._store.folders(layout.CHECKPOINTS)
 
-    def _unfinished(self, step: int) -> str:
+    def _parts(self, folder: str) -> Iterator[Part]:
+        self._store.scan(folder, "", listing := Listing())
+        for parts in listing.files.values():
+            yield from parts
+        for name in listing.folders:
+            yield from self._parts(f"{folder}/{name}")
+
+    def _unfinished(self, step: int | str) -> str:
         return str(step) if self.in_place else f"{step}{UNFINISHED}"
 
     def _is_whole(self, name: str) -> bool:

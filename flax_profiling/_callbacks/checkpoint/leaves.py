@@ -14,6 +14,7 @@ from flax_profiling._engine.template import is_bare, is_function, is_maker, is_n
 
 _PYTHON = (bool, int, float, complex)
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
+_MAX_LISTED = 5
 
 
 @contextlib.contextmanager
@@ -104,6 +105,15 @@ def name_of(path: Any) -> str:
 
 def by_name(tree: Any) -> dict[str, Any]:
     return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def as_stored(state: Any) -> dict[str, Any]:
+    return by_name(jax.tree.map(encoded, saved_form(state)))
+
+
+def listed(names: list[str], separator: str = ", ") -> str:
+    more = [f"and {len(names) - _MAX_LISTED} more"] * (len(names) > _MAX_LISTED)
+    return separator.join(names[:_MAX_LISTED] + more)
 
 
 def kind_of(leaf: Any) -> str:

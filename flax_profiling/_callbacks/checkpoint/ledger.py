@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from flax_profiling._analysis import metrics
 from flax_profiling._callbacks.checkpoint.retention import Scores
 from flax_profiling._log import layout
-from flax_profiling._log.checkpoints import LEDGER, Record, read_record
+from flax_profiling._log.checkpoints import LEDGER, Record, best_step, read_record
 from flax_profiling._log.reader import RunLog, run_folders
 from flax_profiling._storage.store import Store
 
@@ -32,6 +32,11 @@ class Ledger:
         if not present <= steps:
             steps |= self._logged(stored.attempt)
         self.steps = steps & present
+        self.lasting = stored.lasting & present
+        # Only a better value of the same metric may replace the best.
+        if (stored.best, stored.mode) != (self._scores.name, self._scores.mode):
+            best = best_step(self.steps, stored.values, stored.mode)
+            self.lasting |= {best} if best is not None else set()
         if self._scores.name and self.steps:
             self._scores.load(self.steps, self._values(self._scores.name))
 
@@ -41,6 +46,7 @@ class Ledger:
 
     def forget(self, step: int) -> None:
         self.steps -= {step}
+        self.lasting -= {step}
         self._scores.forget(step)
 
     def write(self) -> None:

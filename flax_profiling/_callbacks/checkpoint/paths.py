@@ -57,21 +57,28 @@ class _LiteralPath(epath.gpath.PosixGPath):  # type: ignore[misc]
 
 
 def move(source: Any, target: Any) -> None:
-    """Renames a folder. In a bucket, mounted or not, that takes a copy of each object."""
+    """Renames a folder. In a bucket, mounted or not, that takes a copy of each object.
+
+    The files that mark a checkpoint as whole go last, or a kill would leave it to be cleared away.
+    """
     if not in_bucket(str(source)):
         try:
             source.rename(target)
         except OSError:
-            for file in [path for path in Path(source).rglob("*") if path.is_file()]:
+            for file in sorted(filter(Path.is_file, Path(source).rglob("*")), key=_height):
                 moved = Path(target, file.relative_to(source))
                 moved.parent.mkdir(parents=True, exist_ok=True)
                 file.rename(moved)
             source.rmtree()
         return
     buckets = _buckets()
-    for name in buckets.find(str(source)):
+    for name in sorted(buckets.find(str(source)), key=_height):
         buckets.cp_file(name, f"{target}{f'gs://{name}'.removeprefix(str(source))}")
         buckets.rm_file(name)
+
+
+def _height(path: Any) -> int:
+    return -str(path).count("/")
 
 
 def _buckets() -> Any:

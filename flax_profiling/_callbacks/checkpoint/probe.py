@@ -1,15 +1,13 @@
 """Proves, before the first step, that a checkpoint can be saved in a folder and read back."""
 
 import os
-from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
-from flax_profiling._callbacks.checkpoint import contents, leaves
+from flax_profiling._callbacks.checkpoint import contents, leaves, reader, survey
 from flax_profiling._callbacks.checkpoint.folder import Folder
-from flax_profiling._callbacks.checkpoint.writer import NotSaved, Writer, on_all
+from flax_profiling._callbacks.checkpoint.writer import Failed, Writer, on_all
 from flax_profiling._cluster.cluster import Cluster
 from flax_profiling._common.errors import describe
 from flax_profiling._storage.address import in_bucket
@@ -26,14 +24,13 @@ _MOUNT_FIX = (
 _BUCKET_FIX = "A bucket needs the package gcsfs, and roles/storage.objectUser for every process."
 
 
-def prove(folder: Folder, name: str, reader: Any, cluster: Cluster) -> None:
+def prove(folder: Folder, name: str, cluster: Cluster) -> None:
     """A collective, which raises OSError on every process. The caller removes `name`."""
     try:
         with leaves.unconstrained():
-            _save_and_read(folder, name, reader, cluster)
+            _save_and_read(folder, name, cluster)
     except Exception as error:
-        cause = error.__cause__ if isinstance(error, contents.Unreadable) else None
-        why = error if isinstance(error, NotSaved) else describe(cause or error)
+        why = error if isinstance(error, Failed) else describe(error)
         mounted = _MOUNT_FIX if folder.in_place else _LOCAL_FIX
         raise OSError(
             f"A trial checkpoint could not be saved in {folder.url} and read back: {why}. "
@@ -42,11 +39,7 @@ def prove(folder: Folder, name: str, reader: Any, cluster: Cluster) -> None:
         ) from error
 
 
-def new_reader() -> Any:
-    return ocp.Checkpointer(contents.handler())
-
-
-def _save_and_read(folder: Folder, name: str, reader: Any, cluster: Cluster) -> None:
+def _save_and_read(folder: Folder, name: str, cluster: Cluster) -> None:
     path = folder.path(name)
 
     def reach() -> int:
@@ -56,8 +49,6 @@ def _save_and_read(folder: Folder, name: str, reader: Any, cluster: Cluster) -> 
     def look() -> None:
         if not folder.shows(name):
             raise FileNotFoundError("Orbax wrote it somewhere else")
-        if cluster.count > 1:
-            reader.metadata(path)
 
     # Orbax's barriers wait for ever for a process that has raised, so each first tries alone.
     values = on_all(cluster, reach) + np.arange(jax.device_count(), dtype=np.int32)
@@ -65,13 +56,8 @@ def _save_and_read(folder: Folder, name: str, reader: Any, cluster: Cluster) -> 
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("devices"))
     state = {"probe": jax.make_array_from_callback(values.shape, sharding, values.__getitem__)}
     writer = Writer(cluster, folder.in_place, lambda: None, lambda: None)
-    writer.begin(path, *contents.to_write(state, cluster))
-    writer.finish()
+    items, notes = contents.to_write(state, survey.survey(state, cluster), cluster)
+    writer.begin(path, items, notes)
+    writer.finish(lambda: folder.bytes_in(name))
     on_all(cluster, look)
-    shards = contents.read(reader, path, state)["probe"].addressable_shards
-
-    def compare() -> None:
-        if not all(np.array_equal(shard.data, values[shard.index]) for shard in shards):
-            raise ValueError("other values came back")
-
-    on_all(cluster, compare)
+    reader.read(path, state, notes, cluster)

@@ -112,8 +112,11 @@ class Retention:
         pairs = itertools.pairwise([0, *steps])
         return frozenset(step for before, step in pairs if step // period > before // period)
 
-    def surplus(self, steps: Sequence[int], own: Collection[int]) -> list[int]:
-        """Those of the job's `own` that may go."""
-        kept = self.lasting(steps) | {best_step(steps, self.scores.values, self.scores.mode)}
+    def surplus(
+        self, steps: Sequence[int], own: Collection[int], kept: Collection[int] = ()
+    ) -> list[int]:
+        """Those of the job's `own` that may go. What is `kept` was promised by any attempt."""
+        best = best_step(steps, self.scores.values, self.scores.mode)
+        stay = {*kept, *self.lasting(steps), best}
         old = [step for step in steps if step in own][: -self._keep] if self._keep else []
-        return [step for step in old if step not in kept]
+        return [step for step in old if step not in stay]

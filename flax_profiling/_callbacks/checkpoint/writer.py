@@ -7,15 +7,17 @@ some saves silently, and gives JAX's preemption sync step numbers of its own.
 import asyncio
 import contextlib
 import queue
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import orbax.checkpoint as ocp
 
 from flax_profiling._callbacks.checkpoint import contents, leaves
+from flax_profiling._callbacks.checkpoint.notes import Notes, sealed
 from flax_profiling._cluster.cluster import Cluster
 from flax_profiling._common.errors import describe, logger
-from flax_profiling._common.worker import spawn
+from flax_profiling._common.worker import in_background, spawn
 
 # Older releases look at the destination on the training thread.
 _PREPARES_IN_BACKGROUND = hasattr(
@@ -24,11 +26,16 @@ _PREPARES_IN_BACKGROUND = hasattr(
 _CAN_CANCEL = hasattr(ocp.AsyncCheckpointer, "cancel")
 _GIVE_UP_SECONDS = 10.0
 _ROUND_SECONDS = 1.0
+# Orbax's limit is on the whole save, however well it goes, so ours is on a lack of progress.
+_STALL_SECONDS = 1200.0
+_ORBAX_SECONDS = 20 * 24 * 3600
 _WRITING, _AT_BARRIER, _DONE = "writing", "at barrier", "done"
+# While a save begins, Orbax knows it by a number that the whole process shares.
+_beginning = threading.Lock()
 
 
-class NotSaved(Exception):
-    """Its text says why, in words that are safe to store."""
+class Failed(Exception):
+    """On some process. Its text says why, in words that are safe to store."""
 
 
 class _Checkpointer(ocp.AsyncCheckpointer):  # type: ignore[misc]
@@ -57,21 +64,25 @@ class Writer:
         self._exchange = cluster.background_barrier()
         self._states: queue.SimpleQueue[str | BaseException] = queue.SimpleQueue()
         self._released: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._approve = approve
+        self._is_cancelled = False
+        self._stalled: TimeoutError | None = None
         files = {"skip_sync_file_validations": True} if _PREPARES_IN_BACKGROUND else {}
         commit = ocp.path.atomicity.CommitFileTemporaryPath if in_place else None
         self._checkpointer = _Checkpointer(
             contents.handler(commit),
             temporary_path_class=commit,
             async_options=ocp.AsyncOptions(
+                timeout_secs=_ORBAX_SECONDS,
                 # With Orbax's own barrier, all would wait for many minutes after one had failed.
                 barrier_sync_fn=self._barrier if self._exchange else None,
-                post_finalization_callback=approve,
+                post_finalization_callback=self._before_commit,
             ),
             file_options=ocp.options.FileOptions(**files),
         )
         self._checkpointer.prepare = prepare
 
-    def begin(self, path: Any, items: Any, notes: dict[str, Any]) -> None:
+    def begin(self, path: Any, items: Any, notes: Notes) -> None:
         """Returns once the state is copied. A collective, for the training thread."""
         if not _PREPARES_IN_BACKGROUND:
             on_all(self._cluster, self._checkpointer.prepare, only_first=True)
@@ -79,8 +90,8 @@ class Writer:
 
         def copy() -> None:
             try:
-                with leaves.unconstrained():
-                    self._checkpointer.save(path, args=items, custom_metadata=notes)
+                with _beginning, leaves.unconstrained():
+                    self._checkpointer.save(path, args=items, custom_metadata=sealed(notes))
                 copied.put(None)
             except BaseException as error:
                 copied.put(error)
@@ -90,31 +101,50 @@ class Writer:
         if error := copied.get():
             raise error
 
-    def finish(self) -> None:
-        """Waits for the commit. Raises NotSaved."""
+    def finish(self, bytes_written: Callable[[], int]) -> None:
+        """Waits for the commit, for as long as `bytes_written` changes. Raises Failed."""
         waiter = spawn("checkpoint_wait", self._wait)
+        if self._cluster.index == 0:
+            spawn("checkpoint_progress", lambda: self._watch(waiter, bytes_written))
         try:
             self._agree()
         except BaseException:
             self.cancel()
             raise
         finally:
-            waiter.join(None if _CAN_CANCEL else _GIVE_UP_SECONDS)
+            waiter.join(_STALL_SECONDS if _CAN_CANCEL and not self._stalled else _GIVE_UP_SECONDS)
             if waiter.is_alive():
                 logger.warning(
                     "Orbax still waits for a save that has failed, which can delay this process's "
-                    "exit by ten minutes. Orbax 0.12.4 and later can be told to stop."
+                    "exit by ten minutes."
                 )
             else:
                 with contextlib.suppress(Exception):
                     self._checkpointer.close()
 
     def cancel(self) -> None:
+        self._is_cancelled = True
         # Orbax would wait for minutes for files that a failed process was to write.
         if _CAN_CANCEL:
             self._checkpointer.cancel()
         self._released.put(False)
         self._states.put(RuntimeError("the save was given up"))
+
+    def _before_commit(self) -> None:
+        self._approve()
+        if self._is_cancelled:  # Older releases of Orbax cannot be told.
+            raise RuntimeError("the save was given up")
+
+    def _watch(self, waiter: threading.Thread, bytes_written: Callable[[], int]) -> None:
+        before, now = -1, 0
+        while now != before:
+            waiter.join(_STALL_SECONDS)
+            if not waiter.is_alive():
+                return
+            before = now
+            with contextlib.suppress(Exception):  # A store that does not answer shows no progress.
+                now = in_background("checkpoint_size", bytes_written).result(_STALL_SECONDS)
+        self._stalled = TimeoutError(f"nothing was written for {_STALL_SECONDS / 60:g} minutes")
 
     def _wait(self) -> None:
         try:
@@ -135,15 +165,15 @@ class Writer:
             if state == _WRITING:
                 with contextlib.suppress(queue.Empty):
                     state = self._states.get(timeout=_ROUND_SECONDS)
-            cause = state if isinstance(state, BaseException) else None
+            cause = state if isinstance(state, BaseException) else self._stalled
             view: list[Any] = [describe(cause), True] if cause else [state, False]
             try:
                 views = self._exchange(view) if self._exchange else [view]
             except Exception as error:
-                raise NotSaved(describe(error)) from error
+                raise Failed(describe(error)) from error
             for index, (text, failed) in enumerate(views):
                 if failed:
-                    raise NotSaved(_blamed(index, text, len(views))) from cause
+                    raise Failed(_blamed(index, text, len(views))) from cause
             states = {text for text, _ in views}
             if states == {_DONE}:
                 return
@@ -153,7 +183,7 @@ class Writer:
 
 
 def on_all(cluster: Cluster, action: Callable[[], Any], *, only_first: bool = False) -> Any:
-    """Process 0's result of `action`. Raises NotSaved everywhere if it raised anywhere."""
+    """Process 0's result of `action`. Raises Failed everywhere if it raised anywhere."""
     result = cause = None
     try:
         if cluster.index == 0 or not only_first:
@@ -163,7 +193,7 @@ def on_all(cluster: Cluster, action: Callable[[], Any], *, only_first: bool = Fa
     views = cluster.gather([cause and describe(cause), result])
     for index, (text, _) in enumerate(views):
         if text:
-            raise NotSaved(_blamed(index, text, len(views))) from cause
+            raise Failed(_blamed(index, text, len(views))) from cause
     return views[0][1]
 
 

@@ -1,12 +1,14 @@
 """When checkpoints are saved, and what a job starts from."""
 
 import asyncio
+import functools
 import itertools
 import os
 import resource
 import shutil
 import subprocess
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ import pytest
 
 import flax_profiling as fp
 from flax_profiling._callbacks.checkpoint import callback as checkpoint_callback
+from flax_profiling._common.worker import in_background
 from support.helpers import At, fit, strict_json_lines, summary, tiny_step, wait_until, warnings_in
 from support.sleepy_device import initial_state, sleepy_step
 
@@ -186,17 +189,20 @@ def test_half_written_checkpoints_are_passed_over_then_replaced_or_removed(tmp_p
     assert saved(tmp_path) == ["2", "3", "best"]
 
 
-@pytest.mark.parametrize("pattern", ["*", "_METADATA", "d/*"])
-def test_a_damaged_checkpoint_is_named_and_kept(tmp_path, pattern):
-    fit(tmp_path, fp.CheckpointCallback(every=1), max_steps=2)
-    newest = tmp_path / "job/checkpoints/2"
-    for path in filter(os.path.isfile, newest.rglob(pattern)):
-        path.write_bytes(b"\0")
-    with pytest.raises(OSError, match=f"Cannot read the checkpoint {newest}.*goes on from step 1"):
-        fit(tmp_path, fp.CheckpointCallback(keep=1), max_steps=3)
-    assert saved(tmp_path) == ["1", "2"]
-    newest.rename(tmp_path / "damaged")
-    assert fit(tmp_path, fp.CheckpointCallback(), max_steps=3).state == 3
+def test_two_jobs_on_two_threads_save_at_once(tmp_path):
+    together = threading.Barrier(2, timeout=60)
+
+    def step_fn(state, batch):
+        together.wait()
+        return tiny_step(state, batch)
+
+    def train(name):
+        saver = fp.CheckpointCallback(every=1, keep=None)
+        told = summary(fit(tmp_path, saver, step_fn=step_fn, name=name, max_steps=8))
+        return [each["step"] for each in told["checkpoints"]], told["findings"]
+
+    jobs = [in_background(name, functools.partial(train, name)) for name in "ab"]
+    assert [job.result(120) for job in jobs] == [([*range(1, 9)], [])] * 2
 
 
 def test_checkpoints_work_inside_a_running_event_loop_and_an_odd_folder(tmp_path):

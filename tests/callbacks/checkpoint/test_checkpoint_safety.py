@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -18,7 +19,7 @@ import pytest
 from orbax.checkpoint._src.serialization import serialization
 
 import flax_profiling as fp
-from flax_profiling._callbacks.checkpoint import archive, contents, finite, writer
+from flax_profiling._callbacks.checkpoint import archive, contents, writer
 from flax_profiling._callbacks.checkpoint import callback as checkpoint_callback
 from flax_profiling._callbacks.checkpoint.folder import Folder
 from support import processes
@@ -81,35 +82,73 @@ def spoiling(bad_step, value=np.nan, leaf="w"):
     return {"step_fn": step_fn, "state": state, "batches": lambda done: itertools.count(done + 1)}
 
 
-@pytest.mark.parametrize(("value", "leaf"), [(np.nan, "w"), (np.inf, "w"), (np.nan, "mask")])
-def test_a_state_that_turned_nonfinite_pushes_out_no_checkpoint(tmp_path, value, leaf):
-    callbacks = fp.CheckpointCallback(every=2, keep=1), fp.HealthCallback()
-    result = fit(tmp_path, *callbacks, max_steps=7, **spoiling(4, value, leaf))
-    (finding,) = findings(result, "nonfinite_state")
-    assert f"in {leaf}. Restart the job to resume from the checkpoint of step 2" in text_of(finding)
-    assert saved(tmp_path) == ["2"] and finding["count"] == 3
+@pytest.mark.parametrize(
+    ("value", "leaf", "last"), [(np.nan, "w", 7), (np.inf, "w", 4), (np.nan, "mask", 3)]
+)
+def test_a_state_that_turned_nonfinite_stops_the_job_and_pushes_out_nothing(
+    tmp_path, value, leaf, last
+):
+    saver, step = fp.CheckpointCallback(every=2, keep=1), min(4, last)
+    result = fit(tmp_path, saver, max_steps=last, **spoiling(3, value, leaf))
+    (finding,), (attempt,) = findings(result, "nonfinite_state"), summary(result)["history"]
+    assert (result.step, result.stop_reason, attempt["status"]) == (step, "nonfinite", "failed")
+    assert f"The state of step {step} has NaN or infinity in {leaf}," in finding["message"]
+    assert "resumes from the checkpoint of step 2" in finding["advice"]
+    assert saved(tmp_path) == ["2"]
 
     # This template does not show which leaves were infinite from the start.
     clean = spoiling(None)
     clean["state"] |= {"mask": jnp.zeros(3), "best": 0.0}
-    result = fit(tmp_path, *callbacks, max_steps=3, **clean)
-    assert saved(tmp_path) == ["3"] and len(findings(result, "nonfinite_state")) == 1
+    result = fit(tmp_path, saver, max_steps=3, **clean)
+    assert saved(tmp_path) == ["3"] and summary(result)["status"] == "finished"
 
 
-def test_a_restart_from_a_nonfinite_checkpoint_says_so(tmp_path):
-    fit(tmp_path, fp.CheckpointCallback(every=2), max_steps=4, **spoiling(4))
-    callbacks = fp.CheckpointCallback(keep=1), fp.HealthCallback()
-    result = fit(tmp_path, *callbacks, max_steps=5, **spoiling(None))
-    restored, refused = map(text_of, findings(result, "nonfinite_state"))
-    assert "resumed from the checkpoint of step 4" in restored and "infinity in w." in restored
-    assert "goes on from step 2" in restored and "goes on from step 2" in refused
-    assert saved(tmp_path) == ["2", "4"]
+def test_a_leaf_may_be_allowed_nan_and_a_restart_that_does_not_allow_it_stops(tmp_path):
+    lenient = fp.CheckpointCallback(every=2, allow_nonfinite=["m*"])
+    assert not summary(fit(tmp_path, lenient, max_steps=4, **spoiling(4, leaf="mask")))["findings"]
+    result = fit(tmp_path, fp.CheckpointCallback(keep=1), max_steps=5, **spoiling(None))
+    (restored,) = map(text_of, findings(result, "nonfinite_state"))
+    assert "checkpoint of step 4" in restored and "infinity in mask," in restored
+    assert "goes on from step 2" in restored and "allow_nonfinite" in restored
+    assert (result.step, result.stop_reason, saved(tmp_path)) == (4, "nonfinite", ["2", "4"])
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_the_look_for_nan_needs_no_memory_that_grows_with_the_state(dtype):
-    leaf = jax.ShapeDtypeStruct((4096, 4096), dtype)
-    assert finite._on_device.lower(leaf).compile().memory_analysis().temp_size_in_bytes < 100_000
+@pytest.mark.parametrize("progresses", [True, False])
+def test_a_save_is_given_up_only_when_it_stops_growing(tmp_path, monkeypatch, progresses):
+    """The save is held before its commit, for as long as its size is looked at five times."""
+    looks, released, real_own = [], threading.Event(), archive.Archive._own
+    made = []
+
+    def bytes_in(self, name):
+        if name == 1:
+            looks.append(name)
+            if len(looks) == 5:
+                released.set()
+        return len(looks) if progresses and name == 1 else 7
+
+    def own(self):
+        if list(tmp_path.glob("job/checkpoints/1.*")):
+            released.wait(60)
+        real_own(self)
+
+    def hurry(run):
+        monkeypatch.setattr(writer, "_STALL_SECONDS", 0.3)
+        monkeypatch.setattr(writer, "_GIVE_UP_SECONDS", 0.0)
+
+    def end_of_the_save(run):
+        made.append(saver._archive._writer._checkpointer._async_manager._timeout_secs)
+        wait_until(lambda: not saver._archive.is_saving)
+        monkeypatch.undo()
+        released.set()
+
+    monkeypatch.setattr(Folder, "bytes_in", bytes_in)
+    monkeypatch.setattr(archive.Archive, "_own", own)
+    saver = fp.CheckpointCallback(every=1)
+    result = fit(tmp_path, At(1, end_of_the_save), saver, At(1, hurry), max_steps=2)
+    failures = [finding["message"] for finding in findings(result, "checkpoint_failed")]
+    assert ["nothing was written for" in each for each in failures] == [True] * (not progresses)
+    assert ("1" in saved(tmp_path), "2" in saved(tmp_path)) == (progresses, True)
+    assert made[0] > 24 * 3600
 
 
 @pytest.mark.parametrize("when", ["save", "commit", "pruning"])
@@ -146,10 +185,10 @@ def interrupted_saves(folder):
     real_write, real_way, seen = contents.to_write, Folder.make_way, {}
 
     def case(name, every, blocking=0, background=0, preempt=False):
-        def to_write(state, cluster):
+        def to_write(state, *more):
             for _ in range(0 if isinstance(state, dict) else blocking):  # Not the trial.
                 ctrl_c()
-            return real_write(state, cluster)
+            return real_write(state, *more)
 
         def make_way(self, step):
             real_way(self, step)
@@ -296,6 +335,7 @@ def on_two_processes(folder):
             for _ in run.batches(lambda done: range(9)):
                 with run.step() as step:
                     step.report({}, state={"w": bad if step.number > 5 else good, "own": own})
+        assert (run.completed_steps, run.stop_reason) == (6, "nonfinite")
 
     # The disk of process 1 is full for the save of step 2, and then for good.
     checkpoint_callback._RETRY_SECONDS = 0.0

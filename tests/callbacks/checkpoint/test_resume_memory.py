@@ -16,7 +16,7 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import flax_profiling as fp
-from flax_profiling._callbacks.checkpoint import contents
+from flax_profiling._callbacks.checkpoint import reader
 from flax_profiling._engine import template
 from support import processes
 from support.helpers import At, fit, warnings_in
@@ -111,7 +111,7 @@ def test_frozen_weights_that_are_held_twice_are_pointed_out(tmp_path, caplog, mo
 
 @pytest.mark.parametrize("make", [tree, nnx_model, functools.partial(train_state)])
 def test_a_function_in_place_of_the_state_is_never_held_beside_it(tmp_path, monkeypatch, make):
-    seen, restore = [], contents._values
+    seen, restore = [], reader._values
     train(tmp_path, donating, make, 2)
     gc.collect()
 
@@ -119,7 +119,7 @@ def test_a_function_in_place_of_the_state_is_never_held_beside_it(tmp_path, monk
         seen.append(copies())
         return restore(*args, **kwargs)
 
-    monkeypatch.setattr(contents, "_values", counted)
+    monkeypatch.setattr(reader, "_values", counted)
     state = train(tmp_path, donating, make, 3).state
     assert seen == [0, 0], "at the trial read before step 1, and at the restore"
     expected = functools.reduce(lambda state, _: donating(state, 0)[0], range(3), make())

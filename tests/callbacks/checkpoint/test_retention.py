@@ -92,6 +92,28 @@ def test_keep_every_keeps_the_first_call_at_or_after_each_multiple(tmp_path):
     assert [train(4), train(2)] == [[12, 16], [12, 20, 24]]
 
 
+@pytest.mark.parametrize(
+    ("options", "promised"),
+    [
+        ({"keep_every": 2, "keep": 1}, [2, 4]),
+        ({"keep": None}, [1, 2, 3, 4]),
+        ({"keep": 1, "best": "eval/loss"}, [3]),
+    ],
+)
+def test_what_was_promised_stays_whatever_the_later_options(tmp_path, options, promised):
+    fit(tmp_path, fp.CheckpointCallback(every=1, **options), evals({3: 1.0}), max_steps=4)
+    fit(tmp_path, fp.CheckpointCallback(keep=1), max_steps=5)
+    result = fit(tmp_path, best_of_eval(mode="max"), evals({6: 99.0}), max_steps=6)
+    assert [step for step, *_ in kept(result)] == [*promised, 6]
+
+
+def test_a_checkpoint_knows_that_it_lasts_when_the_ledger_is_lost(tmp_path):
+    fit(tmp_path, fp.CheckpointCallback(every=1, keep_every=2), max_steps=3)
+    (tmp_path / "job/checkpoints.json").write_bytes(b"")
+    result = fit(tmp_path, fp.CheckpointCallback(keep=1), max_steps=4)
+    assert [step for step, *_ in kept(result)] == [2, 4]
+
+
 def test_a_save_stands_in_for_a_multiple_that_failed_and_others_checkpoints_stay():
     policy = Retention(2, 100, Scores(None, "min", print))
     steps = [50, 90, 110, 150, 200, 250, 420, 430, 440, 450]
