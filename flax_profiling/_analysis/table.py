@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from flax_profiling._common.text import printable
+
 
 def duration(seconds: float) -> str:
     for unit, size, from_seconds in (("d", 86400, 172800), ("h", 3600, 7200), ("min", 60, 120)):
@@ -16,11 +18,6 @@ def byte_size(count: float) -> str:
         if count >= 0.9995 * size:
             return f"{count / size:.3g} {unit}"
     return f"{count:.0f} B"
-
-
-def printable(text: object) -> str:
-    """Users' text, with the characters that would drive a terminal written out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 def shorten(text: object, limit: int) -> str:

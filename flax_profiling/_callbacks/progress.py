@@ -8,9 +8,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from flax_profiling._analysis.table import duration, printable
+from flax_profiling._analysis.table import duration
 from flax_profiling._common import checks
 from flax_profiling._common.forks import printing
+from flax_profiling._common.text import printable
 from flax_profiling._common.worker import Ticker
 from flax_profiling._engine.callback import Builtin
 from flax_profiling._engine.run import Run

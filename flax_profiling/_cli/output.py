@@ -7,7 +7,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from flax_profiling._analysis.table import columns, printable
+from flax_profiling._analysis.table import columns
+from flax_profiling._common.text import printable
 
 
 def print_json(value: Any) -> None:

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from flax_profiling._common.text import printable
+
 
 def whole(name: str, value: Any, minimum: int) -> int:
     """`value` as an int. NumPy and JAX integers pass, and so does a float like `1e4`."""
@@ -66,7 +68,7 @@ def text(name: str, value: Any) -> str:
 
 def job_name(value: Any) -> str:
     name = text("name", value)
-    bad = name in (".", "..") or "/" in name or "\\" in name or not name.isprintable()
+    bad = name in (".", "..") or "/" in name or "\\" in name or printable(name) != name
     if bad or len(name.encode()) > 200:
         raise ValueError(
             f"name={name!r} cannot name a folder. Use up to 200 bytes with no slash or control "

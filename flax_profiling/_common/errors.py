@@ -4,8 +4,17 @@ import logging
 
 from flax_profiling._common.forks import printing
 from flax_profiling._common.redact import redact_text
+from flax_profiling._common.text import printable
+
+
+def _make_safe(record: logging.LogRecord) -> bool:
+    """Whichever handler gets the record, it may write to a terminal or to a shared log."""
+    record.msg, record.args = printable(redact_text(record.getMessage())), ()
+    return True
+
 
 logger = logging.getLogger("flax_profiling")
+logger.addFilter(_make_safe)
 # Background threads warn too, and a handler locks its stream while it writes.
 logger.callHandlers = printing()(logger.callHandlers)  # type: ignore[method-assign]
 

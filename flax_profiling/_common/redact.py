@@ -13,6 +13,7 @@ from flax_profiling._common.secrets import (
     remember,
     scrub,
 )
+from flax_profiling._common.text import encodable
 
 _OVERRIDE = re.compile(r"([-+\w.]+)=(.*)", re.DOTALL)
 
@@ -95,6 +96,5 @@ def _scrub_strings(value: Any, secrets: list[str]) -> Any:
     if isinstance(value, list):
         return [_scrub_strings(item, secrets) for item in value]
     if isinstance(value, str):
-        # Lone surrogates, from undecodable file names, cannot be written as UTF-8.
-        return scrub(value, secrets).encode("utf-8", "backslashreplace").decode()
+        return encodable(scrub(value, secrets))
     return value

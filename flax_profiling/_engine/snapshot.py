@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from flax_profiling._common.errors import describe
+from flax_profiling._common.text import encodable
 from flax_profiling._engine import arrays
 from flax_profiling._engine.media.values import Media, kind_of
 from flax_profiling._engine.metric_problems import Problems
@@ -146,8 +147,7 @@ class Snapshots:
 
 
 def join(prefix: str, name: object) -> str:
-    # A lone surrogate, as from an undecodable file name, cannot be written as UTF-8.
-    text = str(name).encode(errors="backslashreplace").decode()
+    text = encodable(str(name))
     return f"{prefix}/{text}" if prefix else text
 
 

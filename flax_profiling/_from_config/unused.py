@@ -125,10 +125,10 @@ def warn_of_unused(keys: Keys, has_eval_fn: bool) -> None:
     lines = []
     for advice, defaults in (_ALWAYS if has_eval_fn else _ALWAYS | _WITHOUT_EVAL_FN).items():
         if changed := [key for key, default in defaults.items() if keys.differs(key, default)]:
-            lines.append(f"  {', '.join(changed)}: {advice}.")
+            lines.append(f"{', '.join(changed)}: {advice}.")
     if lines:
         logger.warning(
             "These keys differ from MaxText's defaults, and callbacks_from_config does not act on "
-            "them:\n%s",
-            "\n".join(lines),
+            "them. %s",
+            " ".join(lines),
         )

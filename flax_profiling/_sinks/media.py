@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 
 from flax_profiling._common import png
+from flax_profiling._common.text import encodable
 from flax_profiling._log.layout import Event
 
 
@@ -26,9 +27,7 @@ class Shown:
         number = self._numbers.setdefault((kind, event["key"]), self._kinds[kind])
         key = f"findings/{kind}" + (f"/{number}" if number > 1 else "")
         text = f"{event['message']} {event['advice']}".rstrip()
-        # A lone surrogate, as from an undecodable file name, cannot be written as UTF-8.
-        key, text = (part.encode(errors="replace").decode() for part in (key, text))
-        return {**event, "kind": "text", "key": key, "text": text}
+        return {**event, "kind": "text", "key": encodable(key), "text": encodable(text)}
 
 
 def png_of(image: Event) -> bytes:

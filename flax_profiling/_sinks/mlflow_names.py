@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from flax_profiling._common.text import encodable
 from flax_profiling._sinks.tracker import flat_config
 
 _MAX_KEY = 250
@@ -24,7 +25,7 @@ class Names:
         # Keys that are valid as they are keep their names.
         for key, name in sorted(new.items(), key=lambda pair: (pair[0] != pair[1], pair[0])):
             if name in self._used or len(name) > self._max_length:
-                digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:8]
+                digest = hashlib.sha256(encodable(key).encode()).hexdigest()[:8]
                 name = f"{name[: self._max_length - 9]}-{digest}"
             self._names[key] = name
             self._used.add(name)

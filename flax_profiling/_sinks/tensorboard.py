@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from flax_profiling._common.text import encodable
 from flax_profiling._engine.callback import RunInfo
 from flax_profiling._engine.run import Run
 from flax_profiling._log import layout
@@ -60,8 +61,7 @@ class TensorBoardSink(FileSink):
             self._file = AppendFile(folder / f"events.out.tfevents.{int(time.time())}.{suffix}")
         header = self._record(file_version="brain.Event:2")
         if info.config:
-            listing = json.dumps(dict(info.config), indent=2, ensure_ascii=False)
-            text = listing.encode(errors="backslashreplace").decode()
+            text = encodable(json.dumps(dict(info.config), indent=2, ensure_ascii=False))
             header += self._media_record({"kind": "text", "key": "config", "text": text})
         self._file.append(header)
 

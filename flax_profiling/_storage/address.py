@@ -3,6 +3,8 @@
 import os
 import re
 
+from flax_profiling._common.text import printable
+
 Location = str | os.PathLike[str]
 
 # `Path` folds the two slashes after a scheme into one.
@@ -30,7 +32,7 @@ def resolve(location: Location) -> str:
             "lowercase letters, digits, dots, dashes or underscores. Use gs://bucket/folder."
         )
     folders = [folder for folder in rest if folder not in ("", ".")]
-    if ".." in folders or not text.isprintable():
+    if ".." in folders or printable(text) != text:
         raise ValueError(
             f"Cannot use {text!r}: a path in a bucket cannot have '..' or a control character. "
             "Write the path out in full."

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from flax_profiling._common.text import encodable
 from flax_profiling._engine.media.values import CHANNELS
 
 MAX_CHARACTERS = 65_536
@@ -15,11 +16,11 @@ _BLOCK = 1 << 18
 
 
 def cut_text(text: str) -> str:
-    if len(text) > MAX_CHARACTERS:
+    kept = encodable(text[: MAX_CHARACTERS + 1])
+    if len(kept) > MAX_CHARACTERS:
         ending = f"\n... (cut from {len(text):,} characters)"
-        text = text[: MAX_CHARACTERS - len(ending)] + ending
-    # A lone surrogate, as from a broken token, cannot be written as UTF-8.
-    return text.encode(errors="replace").decode()
+        kept = kept[: MAX_CHARACTERS - len(ending)] + ending
+    return kept
 
 
 def picture(pixels: np.ndarray) -> np.ndarray:
