@@ -33,7 +33,8 @@ def run(options: argparse.Namespace) -> int:
         print_json(result)
     else:
         _print(result)
-    return int(result["regression"])
+    # A gate that cannot judge must not pass.
+    return 2 if result["verdict"] == "too_few_steps" else int(result["regression"])
 
 
 def _print(result: dict[str, Any]) -> None:

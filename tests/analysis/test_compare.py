@@ -64,8 +64,9 @@ def test_a_real_change_below_the_threshold_passes(tmp_path):
 
 
 def test_says_when_it_cannot_tell(tmp_path):
-    assert compared(tmp_path, [0.1] * 50, [0.5] * 11) == (0, "too_few_steps")
-    assert "needs 10" in cli("compare", tmp_path / "base", tmp_path / "new").out
+    assert compared(tmp_path, [0.1] * 50, [0.5] * 11) == (2, "too_few_steps")
+    code, out, _ = cli("compare", tmp_path / "new", tmp_path / "base")
+    assert code == 2 and "needs 10" in out
     assert compared(tmp_path, [0.1] * 50, [0.08] * 20 + [0.12] * 30) == (0, "noisy")
     assert compared(tmp_path, [0.1] * 50, [0.07] * 20 + [0.1] * 15 + [0.14] * 20) == (0, "noisy")
     assert compared(tmp_path, [0.1] * 50, [0.1] * 30 + [1.0] + [0.1] * 19) == (0, "noisy")

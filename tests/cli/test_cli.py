@@ -158,8 +158,8 @@ def test_users_text_cannot_drive_the_terminal(tmp_path):
     text = "a\x1b[2J\r\nb\u202e\ud800[bold]名"
     notes = [finding(text, 1, text, advice=text), *capture(2, 3, {text: 5}, text)]
     manifest = {"name": text, "group": text + "g", "config": {text: text}}
-    write_attempt(tmp_path / "a\x1b[0m", [1.0] * 5, notes=notes, manifest=manifest)
-    write_attempt(tmp_path / "b", [1.0] * 5, notes=capture(2, 3, {text: 9}, text))
+    write_attempt(tmp_path / "a\x1b[0m", [1.0] * 20, notes=notes, manifest=manifest)
+    write_attempt(tmp_path / "b", [1.0] * 20, notes=capture(2, 3, {text: 9}, text))
     job = tmp_path / "a\x1b[0m"
     for arguments in (("summary", job), ("list", tmp_path), ("compare", job, tmp_path / "b")):
         code, out, _ = cli(*arguments)
