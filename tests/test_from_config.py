@@ -138,6 +138,14 @@ def test_one_warning_names_the_keys_but_no_value_or_other_spelling_of_a_default(
     assert "secret" not in warning
 
 
+@pytest.mark.parametrize("key", ["checkpoint_todelete_subdir", "checkpoint_todelete_full_path"])
+@pytest.mark.parametrize(("folder", "keep"), [("old", None), ("None", 2), ("", 2)])
+def test_checkpoints_that_maxtext_would_move_are_not_deleted(key, folder, keep):
+    config = {"enable_checkpointing": True, "max_num_checkpoints_to_keep": 2, key: folder}
+    callbacks = fp.callbacks_from_config(config)
+    assert [each.keep for each in callbacks if isinstance(each, fp.CheckpointCallback)] == [keep]
+
+
 @pytest.mark.parametrize("stops_on", ["nan", "inf"])
 def test_nan_and_infinity_each_have_their_own_key(tmp_path, stops_on):
     config = {f"abort_on_{kind}_loss": kind == stops_on for kind in ("nan", "inf")}

@@ -176,6 +176,9 @@ def _eval(keys: Keys, eval_fn: Callable[[Any], Any] | None) -> Callback | None:
 
 
 def _keep(keys: Keys) -> int | None:
+    # MaxText would only move the old ones, and its user counts on finding them there.
+    if any(keys.differs(f"checkpoint_todelete_{to}", None) for to in ("subdir", "full_path")):
+        return None
     key = "max_num_checkpoints_to_keep"
     value = keys.given(key, 3)
     if isinstance(value, str):

@@ -23,7 +23,7 @@ _ALWAYS: Groups = {
     "the last step is always saved": {"save_checkpoint_on_completion": True},
     "saves are always written in the background": {"async_checkpointing": True},
     "use CheckpointCallback(every_seconds=...)": {"enable_continuous_checkpointing": False},
-    "old checkpoints are deleted, not moved": {
+    "old checkpoints are not moved, so all of them are kept": {
         "checkpoint_todelete_subdir": None,
         "checkpoint_todelete_full_path": None,
     },
