@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import functools
 import os
+import re
 import shutil
 import sys
 import time
@@ -14,8 +15,8 @@ import jax
 
 from flax_profiling._common.errors import ProfilerError, describe, logger
 from flax_profiling._common.extras import require
-from flax_profiling._common.redact import redact_argv
-from flax_profiling._common.secrets import is_secret
+from flax_profiling._common.redact import redact_argv, redact_config
+from flax_profiling._common.secrets import REDACTED
 from flax_profiling._common.worker import spawn
 from flax_profiling._tracers import pgle
 from flax_profiling._tracers.base import Save, Saved
@@ -35,6 +36,8 @@ REPORT_SECONDS = 300.0
 # When the report should be there already, and only a network disk may be late in showing it.
 SYNC_SECONDS = 10.0
 _USER = "ProfileCallback(backend='nsys')"
+# Where a key's file is, and the public fingerprint that Python's container images set.
+_HARMLESS = re.compile(r"\w+=[-\w./~]+\.(json|pem)|GPG_KEY=[0-9A-F]{40}")
 _EVERY_WINDOW = range_end(sync=True, several=True)
 _BEFORE_2026 = (
     f"Before 2026.1, nsys delivers one window with {range_end(sync=False, several=False)}, and "
@@ -76,7 +79,8 @@ class NsysTracer:
             ) from None
         self._reports = Reports(command.output, session_id)
         self._last_search: concurrent.futures.Future[Path | None] | None = None
-        _warn_of_secrets()
+        if advice := _about_secrets(command):
+            logger.warning("The job folder and the sinks will get no report. %s", advice)
         if pgle.is_on():
             logger.warning(
                 "PGLE cannot measure a job that runs under nsys. Fill a compilation cache in a run "
@@ -138,6 +142,8 @@ class NsysTracer:
         if report is None:
             problem = f"left no finished report of this process at {self._reports.pattern}"
             return Saved([], (problem, advice))
+        if secrets := _about_secrets(self._command):
+            return Saved([], (f"is not delivered, and stays at {report}", secrets))
         path = folder / f"{run_name}{SUFFIX}"
         partial = path.with_name(f".{run_name}.partial")
         try:
@@ -156,13 +162,20 @@ class NsysTracer:
         return Saved([path])
 
 
-def _warn_of_secrets() -> None:
-    places = sorted(name for name, value in os.environ.items() if value and is_secret(name, value))
-    if redact_argv(sys.orig_argv) != sys.orig_argv:
+def _about_secrets(command: Command) -> str:
+    """Nothing, unless reports would hold secrets.
+
+    They cannot be taken out: some copies are compressed, in a format that is not documented.
+    """
+    variables = {**command.environment, **os.environ}
+    values = {k: v for k, v in variables.items() if not _HARMLESS.fullmatch(f"{k}={v}")}
+    places = sorted(k for k, v in redact_config(values).items() if REDACTED in v)
+    if any(REDACTED in word for word in redact_argv([*command.argv, *sys.orig_argv])):
         places.append("an argument")
-    if places:
-        logger.warning(
-            "nsys stores the environment and the command line in its reports, where they cannot "
-            "be redacted. These look secret: %s. Unset them, or keep the reports private.",
-            ", ".join(places),
-        )
+    if not places:
+        return ""
+    return (
+        "nsys stores the environment and the command line in its reports, where they cannot be "
+        f"redacted. There seems to be a secret in {', '.join(places)}. Start nsys without any, as "
+        "with `env -u NAME nsys ...`, and let the job read its secrets from files."
+    )

@@ -5,8 +5,8 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from flax_profiling._common.redact import redact_argv
@@ -62,12 +62,14 @@ class Command:
     options: dict[str, str] | None
     folder: Path
     program: str = "nsys"
+    argv: Sequence[str] = field(default=(), repr=False)
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def parse(cls, argv: Sequence[str], folder: Path, program: str = "nsys") -> "Command":
         options = dict(_options(argv[2:]))
         visible = list(argv[1:2]) == ["profile"] and "command-file" not in options
-        return cls(options if visible else None, folder, program)
+        return cls(options if visible else None, folder, program, argv)
 
     @classmethod
     def of_this_process(cls) -> "Command":
@@ -77,7 +79,8 @@ class Command:
             try:
                 argv = parent.cmdline()
                 if argv and Path(argv[0]).name == "nsys":
-                    return cls.parse(argv, Path(parent.cwd()), parent.exe())
+                    command = cls.parse(argv, Path(parent.cwd()), parent.exe())
+                    return replace(command, environment=parent.environ())
             except psutil.Error:
                 continue
         return cls(None, Path.cwd())

@@ -16,13 +16,17 @@ import pytest
 
 import flax_profiling as fp
 from flax_profiling._tracers.nsys_command import can_sync
+from support.folders import every_byte
 from support.helpers import findings, fit, summary
 from support.paths import ROOT
 
-pytest_plugins = ["support.gcs"]
-pytestmark = pytest.mark.skipif(
-    shutil.which("nsys") is None, reason="nsys is not on PATH; .ci/install-nsys installs it"
-)
+pytest_plugins = ["support.gcs", "support.secrets"]
+pytestmark = [
+    pytest.mark.skipif(
+        shutil.which("nsys") is None, reason="nsys is not on PATH; .ci/install-nsys installs it"
+    ),
+    pytest.mark.usefixtures("no_secrets"),
+]
 EXAMPLE = ROOT / "examples" / "maxtext_like"
 OPTIONS = [
     *("--trace=nvtx", "--sample=none", "--cpuctxsw=none"),
@@ -133,6 +137,21 @@ def test_an_nsys_that_stops_after_one_range_costs_only_the_later_windows(tmp_pat
     assert ranges(capture["files"][0]) == ["step 2", "step 3"]
     (finding,) = findings(tmp_path / "job", "capture_failed")
     assert "5-6" in finding["message"] and "repeat:sync" in finding["message"]
+
+
+def test_a_secret_that_only_nsys_itself_was_given_reaches_no_job_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATABASE", "postgres://me:Zq81kLm3@db/data")
+    nsys = ["nsys", "profile", *OPTIONS, "--capture-range-end=stop", "-o", "out"]
+    program = "import os; del os.environ['DATABASE']" + TWO_WINDOWS.replace("[2, 5]", "[2]")
+    run_all(tmp_path, [*nsys, sys.executable, "-c", program])
+
+    (finding,) = findings(tmp_path / "job", "capture_failed")
+    assert f"stays at {tmp_path}/out.nsys-rep" in finding["message"]
+    assert "a secret in DATABASE." in finding["advice"]
+    assert b"Zq81kLm3" in (tmp_path / "out.nsys-rep").read_bytes()
+    assert ranges(tmp_path / "out.nsys-rep") == ["step 2", "step 3"]
+    assert not summary(tmp_path / "job")["captures"]
+    assert b"Zq81kLm3" not in every_byte(tmp_path / "job")
 
 
 @pytest.mark.skipif(SYNCS, reason="needs an nsys from before 2026")

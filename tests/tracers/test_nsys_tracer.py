@@ -16,6 +16,8 @@ from flax_profiling._tracers.nsys_cuda import CudaProfiler
 from flax_profiling._tracers.nsys_reports import Reports
 from support.helpers import At, findings, fit, summary, wait_until, warnings_in
 
+pytest_plugins = ["support.secrets"]
+pytestmark = pytest.mark.usefixtures("no_secrets")
 SESSION = "1004242"
 NVTX = "-t nvtx -c nvtx -p capture@flax_profiling"
 GOOD = f"{NVTX} --capture-range-end=repeat:sync -o out-%p"
@@ -186,13 +188,35 @@ def test_a_copy_that_fails_only_warns_and_names_the_report(under, tmp_path, monk
     assert not [path for path in Path(result.directory, "plugins").rglob("*") if path.is_file()]
 
 
-def test_secrets_that_nsys_would_store_are_warned_of(under, tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("HF_TOKEN", "hf_Zq81kLm3Vx90Pd")
-    under(GOOD)
-    nsys.NsysTracer()
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("HF_TOKEN", "hf_Zq81kLm3Vx90Pd"),
+        ("DATABASE", "postgres://me:Zq81kLm3@db/data"),
+        ("NOTIFY", "https://hooks.slack.com/services/T0MADEUP1/B0MADEUP2/Zq81kLm3"),
+        ("an argument", "--hub_token=Zq81kLm3"),
+    ],
+    ids=["named", "url", "webhook", "argument"],  # The environment has the test's name too.
+)
+def test_a_report_with_a_secret_stays_where_nsys_put_it(
+    name, value, under, tmp_path, monkeypatch, caplog
+):
+    if name.isupper():
+        monkeypatch.setenv(name, value)
+    else:
+        monkeypatch.setattr(sys, "orig_argv", ["python", "train.py", value])
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "/keys/trainer.json")
+    monkeypatch.setenv("GPG_KEY", "0123456789ABCDEF0123456789ABCDEF01234567")
+    original = tmp_path / "out-1.nsys-rep"
+    result = fit(
+        tmp_path, under(GOOD), At(2, lambda run: original.write_text(report(value))), max_steps=4
+    )
 
-    (warning,) = warnings_in(caplog)
-    assert "HF_TOKEN" in warning and "hf_Zq81" not in warning
+    early, late = warnings_in(caplog)
+    assert f"a secret in {name}." in early and "Zq81" not in early + late
+    (finding,) = findings(result, "capture_failed")
+    assert f"stays at {original}" in finding["message"] and name in finding["advice"]
+    assert original.exists() and not Path(result.directory, "plugins").exists()
 
 
 @pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")
