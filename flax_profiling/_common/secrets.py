@@ -1,13 +1,16 @@
 """Recognises secrets by their name or shape, and takes them out of text."""
 
 import functools
+import itertools
 import os
 import re
-from urllib.parse import quote
+from collections.abc import Iterable, Iterator
+from urllib.parse import quote, unquote
 
 from flax_profiling._common.commands import password_spans
 
 REDACTED = "<redacted>"
+Span = tuple[int, int]
 
 
 def _words(text: str) -> frozenset[str]:
@@ -34,25 +37,37 @@ _ABOUT_WORDS = _words(
     "dir endpoint env error exception file filename len length method mode name path provider "
     "sock type uri url var"
 )
-_QUERY_NAMES = _words("key sig signature x-amz-signature x-goog-signature")
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SWITCH = re.compile(r"|true|false|none|null|(en|dis)abled|default|" + REDACTED, re.IGNORECASE)
 _NUMBER_OR_MARKER = re.compile(r"[-+]?\d{1,9}(\.\d+)?|<\S{1,40}>|\[[A-Z_]+\]")
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=-]{20,}")
 
-_KNOWN_SHAPES = re.compile(
-    r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
+_TOKEN = re.compile(
+    r"(?P<secret>-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
     r"|(?<![\w-])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}"
     r"|sk-[\w-]{32,}|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{35}|ya29\.[\w.-]{20,}|xox[abprs]-[\w-]{10,}"
     r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
     r"|(?<=[Bb]earer )[\w.~+/=-]{16,}"
-    r"|(?<=://)[\w-]{20,}(?=@)"
+    r"|(?<=://)[\w-]{20,}(?=@))"
 )
 # The look-aheads keep `host:8080/a@b` and `image:tag@sha256:...` whole.
 _URL_PASSWORD = re.compile(
-    r"""(://[^\s/:\["]{0,256}:)(?!\d+[/?#,'"])[^\s"]{1,512}?@(?!sha256:)(?![^\s/",]{0,512}@)"""
+    r"""://[^\s/:\["]{0,256}:(?!\d+[/?#,'"])(?P<secret>[^\s"]{1,4096}?)@"""
+    r"""(?!sha256:)(?![^\s/",]{0,512}@)"""
 )
+_URL_SIGNATURE = re.compile(
+    r"""[?&](?i:key|sig|(?:x-amz-|x-goog-)?signature)=(?P<secret>[^\s&#'"]*[^\s&#'",.)])"""
+)
+# Slack, Discord and Teams. A failed request names the path without its host, and a slash may be
+# escaped for JSON or for another URL. Teams' newer workflows have a signature instead.
+_WEBHOOK = re.compile(
+    r"(?:hooks\.slack(?:-gov)?\.com/|/(?:services|workflows|triggers)/(?=[TE][A-Z0-9]{8,}/)"
+    r"|/api(?:/v\d+)?/webhooks/(?=\d{4})|webhook\.office(?:365)?\.(?:com|us)/"
+    r"|/webhook(?:b2)?/(?=[-0-9a-f]{36}(?:@|%40)))".replace("/", r"(?:\\?/|%2[Ff])")
+    + r"(?P<secret>(?:[-\w.@%/]|\\/)*[-\w])"
+)
+_SHAPES = (_TOKEN, _URL_PASSWORD, _URL_SIGNATURE, _WEBHOOK)
 _NAME = re.compile(
     r"""(?<![\w.-])(?:(?P<flag>--?[A-Za-z][\w.-]*+)[ \t]+(?![-=])"""
     r"""|(?P<name>[\w.-]++)(?:\\?["'])?\]?[ \t]*+(?P<sign>=(?!=)|:(?![:/]))[ \t]*)"""
@@ -98,51 +113,61 @@ def is_secret(name: str, value: str) -> bool:
     return kind == "password" or not _NUMBER_OR_MARKER.fullmatch(value)
 
 
-def remember(secret: str) -> None:
-    """Has `secret` removed from all later text: error messages quote values without their name."""
-    _remembered.add(secret)
+def remember(name: str, value: str) -> None:
+    """Has a setting's secrets removed from all later text: errors quote them without a name."""
+    _remembered.update(_secrets_of(name, value))
 
 
-def known_secrets() -> list[str]:
-    """The secret values of the environment and of the configs seen so far, longest first."""
-    found = _remembered | {v for name, v in os.environ.copy().items() if is_secret(name, v)}
+def known_secrets() -> set[str]:
+    """The secret values of the environment and of the configs seen so far."""
+    found = _remembered.union(*itertools.starmap(_secrets_of, os.environ.copy().items()))
     values = {value.strip() for value in found if len(value.strip()) >= _MIN_SEARCHED_LENGTH}
-    values |= {quote(value, safe="", errors="replace") for value in values}
-    return sorted(values, key=len, reverse=True)
+    return values | {quote(value, safe="", errors="replace") for value in values}
 
 
-def scrub(text: str, secrets: list[str]) -> str:
-    """Returns `text` without `secrets`, and without what is named or shaped like a secret."""
-    for secret in secrets:
-        text = text.replace(secret, REDACTED)
-    text = _KNOWN_SHAPES.sub(REDACTED, text)
-    text = _URL_PASSWORD.sub(rf"\1{REDACTED}@", text)
-    text = hide_passwords(text)
-    pieces, done = [], 0
+def _secrets_of(name: str, value: str) -> list[str]:
+    found = [value] if is_secret(name, value) else []
+    if "://" in value:
+        # A mere word, as in postgres://me:postgres@db, would take every other use of it along.
+        inside = [match["secret"] for match in _URL_PASSWORD.finditer(value)]
+        found += [form for each in inside if not each.isalpha() for form in (each, unquote(each))]
+    return found
+
+
+def by_value(text: str, secrets: Iterable[str]) -> Iterator[Span]:
+    """Where `secrets` stand, and whatever has the shape of one."""
+    for secret in filter(text.__contains__, secrets):
+        yield from (match.span() for match in re.finditer(re.escape(secret), text))
+    for shape in _SHAPES:
+        yield from (match.span("secret") for match in shape.finditer(text))
+
+
+def by_name(text: str) -> Iterator[Span]:
+    """Where values stand that follow a secret's name, or a command's option for a password."""
+    yield from password_spans(text)
+    done = 0
     for name in _NAME.finditer(text):
         if name.start() >= done and (span := _secret_after(name)):
-            pieces += [text[done : span[0]], REDACTED]
+            yield span
             done = span[1]
+
+
+def hide(text: str, spans: Iterable[Span]) -> str:
+    """All are found before any is hidden, so that hiding one cannot disguise another."""
+    pieces, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += [text[done:start], REDACTED]
+        done = max(done, end)
     return "".join(pieces) + text[done:]
 
 
-def hide_passwords(command: str) -> str:
-    """Returns a command line without what its options give as passwords."""
-    pieces, done = [], 0
-    for start, end in password_spans(command):
-        pieces += [command[done:start], REDACTED]
-        done = end
-    return "".join(pieces) + command[done:]
-
-
-def _secret_after(match: re.Match[str]) -> tuple[int, int] | None:
+def _secret_after(match: re.Match[str]) -> Span | None:
     """Where the value that follows a name stands, if it is a secret."""
     text, name = match.string, match["flag"] or match["name"]
-    before = text[max(match.start() - 2, 0) : match.start()]
-    in_query = before.endswith(("?", "&"))
-    signs_url = in_query and name.lower() in _QUERY_NAMES
-    if not signs_url and _kind(name) is None:
+    if _kind(name) is None:
         return None
+    before = text[max(match.start() - 2, 0) : match.start()]
     if match["sign"] == ":" and re.fullmatch("[a-z] ", before):
         # "found no credentials: run this command" is a sentence, not a setting.
         is_header = name.lower() == "authorization"
@@ -150,7 +175,7 @@ def _secret_after(match: re.Match[str]) -> tuple[int, int] | None:
             return None
     # Most "maybe" values are kept, so reading each to its end could take quadratic time.
     end = match.end() + 256 if _kind(name) == "maybe" else len(text)
-    value = (_QUERY_VALUE if in_query else _VALUE).match(text, match.end(), end)
-    if value and value.lastgroup and (signs_url or is_secret(name, value[value.lastgroup])):
+    value = (_QUERY_VALUE if before.endswith(("?", "&")) else _VALUE).match(text, match.end(), end)
+    if value and value.lastgroup and is_secret(name, value[value.lastgroup]):
         return value.span(value.lastgroup)
     return None

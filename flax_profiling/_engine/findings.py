@@ -1,10 +1,11 @@
-"""Logs each finding once, stores it, and folds its repeats."""
+"""Logs each finding once, stores it without its secrets, and folds its repeats."""
 
 import threading
 from collections.abc import Callable
 from typing import Any, cast
 
 from flax_profiling._common.errors import BUG_ADVICE, describe, logger
+from flax_profiling._common.redact import redact_record, redact_text
 from flax_profiling._log import events
 
 _MAX_PER_KIND = 100
@@ -45,6 +46,9 @@ class Findings:
             known = self._kinds.setdefault(kind, {})
             if key not in known and len(known) >= _MAX_PER_KIND:
                 key, message = "(more)", f"{message} Further findings of this kind are folded here."
+            elif key not in known:
+                # The details come first, since they may name a secret that the key only quotes.
+                details, key = redact_record(details, keep=()), redact_text(key)
             finding = known.get(key)
             if finding is not None:
                 finding.update(details, last_step=step, count=finding["count"] + 1)
@@ -64,18 +68,20 @@ class Findings:
                 "advice": advice,
                 **details,
             }
-            stored = cast(events.Finding, dict(finding))
+            stored = dict(finding)
         # Storing can take other locks and wait for a disk, so it happens outside ours.
-        self._store(stored)
+        stored = self._store_redacted(stored)
         with self._lock:
             if finding["count"] != stored["count"] or finding["last_step"] != step:
                 self._changed[kind, key] = finding  # An update may have been stored first.
-        logger.warning("%s", f"{message} {advice}".rstrip())
+        logger.warning("%s", f"{stored['message']} {stored['advice']}".rstrip())
 
     def add_cost(self, kind: str, key: str, step: int, seconds: float, **details: Any) -> None:
         """A problem that was reported has lasted until `step`. That is not a repeat."""
         with self._lock:
-            if finding := self._kinds.get(kind, {}).get(key):
+            known = self._kinds.get(kind, {})
+            key = key if key in known else redact_text(key)
+            if finding := known.get(key):
                 cost = max(0.0, finding["cost_seconds"] + seconds)
                 update = {**details, "last_step": step, "cost_seconds": cost}
                 if not update.items() <= finding.items():
@@ -95,7 +101,12 @@ class Findings:
             if not self._changed or not (at_once or self._now() - self._updated > _UPDATE_SECONDS):
                 return
             self._updated = self._now()
-            changed = [cast(events.Finding, dict(finding)) for finding in self._changed.values()]
+            changed = [dict(finding) for finding in self._changed.values()]
             self._changed.clear()
         for update in changed:
-            self._store(update)
+            self._store_redacted(update)
+
+    def _store_redacted(self, finding: dict[str, Any]) -> dict[str, Any]:
+        redacted = redact_record(finding, keep=("type", "kind", "key"))
+        self._store(cast(events.Finding, redacted))
+        return redacted

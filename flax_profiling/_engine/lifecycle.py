@@ -117,7 +117,8 @@ def attempt_end(
         # A loop that reads no result ends as usual after a step has failed.
         error = session.recorder.failure.error or error
     step = None if position.start_step is None else position.step
-    end = events.AttemptEnd(type="attempt_end", status="failed", step=step, stop_reason=reason)
+    said = reason and redact_text(reason)
+    end = events.AttemptEnd(type="attempt_end", status="failed", step=step, stop_reason=said)
     if error is None or isinstance(error, Preempted):
         end["status"] = _STATUS_OF_STOP.get(reason or "", "finished")
     elif isinstance(error, SystemExit) and (signalled or not error.code):
@@ -126,5 +127,5 @@ def attempt_end(
         end["status"] = "interrupted"
     else:
         end["error"] = describe(error)
-        end["traceback"] = redact_text("".join(traceback.format_exception(error))[-20_000:])
+        end["traceback"] = redact_text("".join(traceback.format_exception(error)))[-20_000:]
     return end

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from flax_profiling._common.errors import describe
+from flax_profiling._common.redact import redact_values
 from flax_profiling._common.text import encodable
 from flax_profiling._engine import arrays
 from flax_profiling._engine.media.values import Media, kind_of
@@ -148,6 +149,8 @@ class Snapshots:
 
 def join(prefix: str, name: object) -> str:
     text = encodable(str(name))
+    if "://" in text:  # Named after a source of data. A step has no time to search every name.
+        text = redact_values(text, ())
     return f"{prefix}/{text}" if prefix else text
 
 

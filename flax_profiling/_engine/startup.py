@@ -10,7 +10,7 @@ from typing import Any
 
 from flax_profiling._cluster.cluster import Cluster
 from flax_profiling._common.errors import describe
-from flax_profiling._common.redact import redact_config
+from flax_profiling._common.redact import redact_argv, redact_config
 from flax_profiling._engine import environment
 from flax_profiling._engine.callback import RunInfo
 from flax_profiling._engine.settings import Settings
@@ -78,6 +78,7 @@ def _store_manifest(
 ) -> object:
     identity = {key: value for key, value in vars(info).items() if key != "directory"}
     manifest = {"format": layout.FORMAT, **identity, **facts}
+    manifest["argv"] = redact_argv(facts["argv"])  # The config has made more secrets known.
     path = layout.manifest_path(info.run_name, info.attempt)
     return store(path, json.dumps(manifest, indent=1).encode())
 

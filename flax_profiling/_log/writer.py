@@ -10,10 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from flax_profiling._common.errors import describe
+from flax_profiling._common.redact import redact_record
 from flax_profiling._common.worker import Ticker, spawn, take_all
 from flax_profiling._log import layout
 from flax_profiling._log.backlog import Backlog
 from flax_profiling._log.clock import ClockWatch
+from flax_profiling._log.events import ENGINE_TYPES
 from flax_profiling._log.layout import Event
 from flax_profiling._log.lines import Row, line_of, metric_lines
 from flax_profiling._log.repeats import Repeats
@@ -182,7 +184,7 @@ class LogWriter:
 
     def _encode_notes(self, ended: bool = False) -> None:
         if notes := self._repeats.sift(take_all(self._notes), ended or self._ended):
-            self._backlogs["notes"].add(b"".join(map(line_of, notes)), len(notes))
+            self._backlogs["notes"].add(b"".join(map(_note_line, notes)), len(notes))
 
     def _encode_events(self) -> None:
         events = take_all(self._events)
@@ -259,3 +261,8 @@ class LogWriter:
             f"timing records and {notes} notes in this attempt: {reason}.",
             events + notes + rows,
         )
+
+
+def _note_line(note: Event) -> bytes:
+    """The engine's own notes come redacted, and their paths must stay whole."""
+    return line_of(note if note["type"] in ENGINE_TYPES else redact_record(note, keep=("type",)))

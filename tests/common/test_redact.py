@@ -6,6 +6,7 @@ import enum
 import json
 import pathlib
 import types
+from urllib.parse import quote
 
 import jax
 import jax.numpy as jnp
@@ -122,9 +123,46 @@ def test_awkward_secrets_leave_no_part_behind(text):
     assert "QQ" not in redact_text(text)
 
 
+_GUID = "0a1b2c3d-0000-4000-8000-0123456789ab"
+_WEBHOOKS = [
+    "https://hooks.slack.com/services/T0MADEUP1/B0MADEUP2/madeQQup",
+    "https://hooks.slack.com/triggers/E0MADEUP1/123/madeQQup",
+    "https://discord.com/api/webhooks/123456789012345678/made_QQ-up",
+    "https://canary.discordapp.com/api/v10/webhooks/123456789012345678/madeQQup/slack",
+    f"https://acme.webhook.office.com/webhookb2/{_GUID}@{_GUID}/IncomingWebhook/QQ/{_GUID}/V2QQ",
+    f"https://outlook.office.com/webhook/{_GUID}@{_GUID}/IncomingWebhook/madeQQup/{_GUID}",
+    "https://prod-1.westus.logic.azure.com:443/workflows/1/triggers/manual/run?sv=1.0&sig=madeQQup",
+]
+
+
+@pytest.mark.parametrize("url", _WEBHOOKS)
+def test_a_webhook_is_known_by_its_value_however_it_is_quoted(url):
+    _, _, host, path = url.split("/", 3)
+    hidden = stored({"notify": url})["notify"]
+    assert hidden.startswith(f"https://{host}/") and hidden.endswith(HIDDEN) and "QQ" not in hidden
+    assert redact_text(f"Posting to {url}. It failed.").startswith(f"Posting to {hidden}")
+    assert redact_text(f"('{url}', {hidden})") == f"('{hidden}', {hidden})"
+    # As requests names it when the host does not answer, in JSON, and inside another URL.
+    for form in (f"with url: /{path} (Caused", url.replace("/", "\\/"), quote(url, safe="?=&")):
+        assert "QQ" not in redact_text(form)
+
+
+def test_the_password_of_a_url_is_hidden_where_an_error_quotes_it_alone(monkeypatch):
+    monkeypatch.setenv("DATABASE", "postgres://me:p%40ss-77@db/data")
+    stored({"cache": "redis://:made-up-88@cache", "local": "postgres://me:postgres@localhost"})
+    assert redact_text("postgres: p@ss-77, made-up-88") == f"postgres: {HIDDEN}, {HIDDEN}"
+    assert redact_text(f"https://aws:{'Q1' * 900}@index/x") == f"https://aws:{HIDDEN}@index/x"
+
+
+def test_a_weak_password_does_not_disguise_the_name_of_another(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "password")
+    assert SECRET not in redact_text(f"login with password={SECRET}")
+
+
 @pytest.mark.parametrize(
     "text",
     [
+        "https://example.org/services/TRAINING/status and /api/webhooks/list",
         "DefaultCredentialsError: Your default credentials were not found.",
         "found no credentials: run gcloud auth application-default login",
         "KeyError: 'token'",

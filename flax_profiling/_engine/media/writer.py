@@ -17,6 +17,8 @@ import numpy as np
 
 from flax_profiling._common import png
 from flax_profiling._common.errors import describe
+from flax_profiling._common.redact import redact_values
+from flax_profiling._common.secrets import known_secrets
 from flax_profiling._common.worker import Ticker, take_all
 from flax_profiling._engine import arrays
 from flax_profiling._engine.findings import Findings
@@ -137,7 +139,7 @@ class MediaWriter:
         event: dict[str, Any] = dict(held.event)
         image = None
         if event["kind"] == "text":
-            event["text"] = held.content
+            event["text"] = redact_values(held.content, known_secrets())
         elif event["kind"] == "histogram":
             event |= reduce.histogram(held.content, held.weight)
         else:
