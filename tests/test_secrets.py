@@ -12,7 +12,7 @@ from support.cli import cli
 from support.folders import every_byte
 from support.helpers import At, ListSink, findings, fit, summary, tiny_step
 
-pytest_plugins = ["support.secrets"]
+pytest_plugins = ["support.clean_environment"]
 pytestmark = pytest.mark.usefixtures("no_secrets")
 MARK = "Zq81kLm3"
 

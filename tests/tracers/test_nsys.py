@@ -20,7 +20,7 @@ from support.folders import every_byte
 from support.helpers import findings, fit, summary
 from support.paths import ROOT
 
-pytest_plugins = ["support.gcs", "support.secrets"]
+pytest_plugins = ["support.gcs", "support.clean_environment"]
 pytestmark = [
     pytest.mark.skipif(
         shutil.which("nsys") is None, reason="nsys is not on PATH; .ci/install-nsys installs it"

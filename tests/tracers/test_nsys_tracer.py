@@ -16,7 +16,7 @@ from flax_profiling._tracers.nsys_cuda import CudaProfiler
 from flax_profiling._tracers.nsys_reports import Reports
 from support.helpers import At, findings, fit, summary, wait_until, warnings_in
 
-pytest_plugins = ["support.secrets"]
+pytest_plugins = ["support.clean_environment"]
 pytestmark = pytest.mark.usefixtures("no_secrets")
 SESSION = "1004242"
 NVTX = "-t nvtx -c nvtx -p capture@flax_profiling"
