@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from flax_profiling._common.errors import describe
+from flax_profiling._common.redact import redact_values
+from flax_profiling._common.text import encodable
 from flax_profiling._engine import arrays
 from flax_profiling._engine.media.values import Media, kind_of
 from flax_profiling._engine.metric_problems import Problems
@@ -146,8 +148,9 @@ class Snapshots:
 
 
 def join(prefix: str, name: object) -> str:
-    # A lone surrogate, as from an undecodable file name, cannot be written as UTF-8.
-    text = str(name).encode(errors="backslashreplace").decode()
+    text = encodable(str(name))
+    if "://" in text:  # Named after a source of data. A step has no time to search every name.
+        text = redact_values(text, ())
     return f"{prefix}/{text}" if prefix else text
 
 
