@@ -25,7 +25,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import forked
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,7 +34,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import flax_profiling as fp
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support import processes
+from support import fork_server, processes
 from support.gcs import Bucket, Emulator
 from support.helpers import tensorboard_scalars, traced_steps, wait_until
 
@@ -166,7 +165,7 @@ def break_store(bucket: Bucket, dice: random.Random) -> str:
     return name
 
 
-def send(job: forked.Job, stop: str, victim: int) -> None:
+def send(job: processes.Processes, stop: str, victim: int) -> None:
     number, target = STOPS[stop]
     if target == "process":
         job.signal(number, victim)
@@ -175,10 +174,15 @@ def send(job: forked.Job, stop: str, victim: int) -> None:
             child.signal_group(number)
 
 
-def stop_once(server: forked.Server, bucket: Bucket, dice: random.Random) -> tuple[str, str, str]:
+def stop_once(
+    server: fork_server.Server, bucket: Bucket, dice: random.Random
+) -> tuple[str, str, str]:
     moment, stop = dice.choice(MOMENTS), dice.choices(list(STOPS), STOP_WEIGHTS)[0]
     victim, fault, number = dice.randrange(2), "nothing", STOPS[stop][0]
-    with forked.Job(server, train, bucket.url, None) as job, explained(job, stop, moment):
+    with (
+        processes.Processes(train, bucket.url, None, count=2, server=server) as job,
+        explained(job, stop, moment),
+    ):
         for process in range(2):
             job.wait_for("start-up" if moment == "start-up" else "step", process)
         if moment == "upload":
@@ -208,7 +212,7 @@ def stop_once(server: forked.Server, bucket: Bucket, dice: random.Random) -> tup
 
 
 @contextlib.contextmanager
-def explained(job: forked.Job, stop: str, moment: str) -> Iterator[None]:
+def explained(job: processes.Processes, stop: str, moment: str) -> Iterator[None]:
     try:
         yield
     except AssertionError as error:
@@ -244,12 +248,12 @@ def read_summary(bucket: Bucket) -> dict[str, Any]:
     return summary
 
 
-def finish(server: forked.Server, bucket: Bucket, scratch: Path, began: float) -> None:
+def finish(server: fork_server.Server, bucket: Bucket, scratch: Path, began: float) -> None:
     last = max(saved_steps(bucket), default=0) + SAVE_EVERY + 5
-    with forked.Job(server, train, bucket.url, last) as job:
+    with processes.Processes(train, bucket.url, last, count=2, server=server) as job:
         first, second = job.results()
     summary = read_summary(bucket)
-    with forked.Job(server, train_unbroken, last) as job:
+    with processes.Processes(train_unbroken, last, count=2, server=server) as job:
         expected, losses = job.results()[0]
     assert first[:3] == second[:3] == ["max_steps", last, expected], "the final state differs"
     assert (summary["status"], summary["step"]) == ("finished", last)
@@ -295,7 +299,7 @@ def main() -> None:
             XDG_CACHE_HOME=str(scratch / "cache"),
             FLAX_PROFILING_STAGING_DIR=str(scratch / "staging"),
         )
-        server = stack.enter_context(forked.Server(*IMPORTS))
+        server = stack.enter_context(fork_server.Server(*IMPORTS))
         bucket, began = emulator.new_bucket(), time.time()
         counts: collections.Counter[str] = collections.Counter()
         for number in range(1, options.stops + 1):

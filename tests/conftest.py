@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from support import loopback_guard
+from support import fork_server, loopback_guard
 
 _TESTS = Path(__file__).parent
 _HOME = Path(tempfile.mkdtemp(prefix="flax-profiling-tests-"))
@@ -49,5 +49,6 @@ def pytest_configure(config):
 
 
 def pytest_unconfigure():
+    fork_server.close_shared()
     warnings.filterwarnings("ignore", _DROPPED, RuntimeWarning)
     shutil.rmtree(_HOME, ignore_errors=True)

@@ -24,6 +24,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from support import fork_server
+
 _MARK = "@said "
 _RESULT = "result"
 _PATIENCE_SECONDS = 240
@@ -33,15 +35,26 @@ class Processes:
     """Leaving the `with` block kills what is still alive.
 
     `devices` is each process's number of CPU devices. With `initialize=False` the function
-    calls `initialize()` itself. `launcher` is a command that runs Python. Other keywords go to
-    the function.
+    calls `initialize()` itself. The processes are forked from a `server`, by default a shared one.
+    With a `launcher`, a command that runs Python and may be empty, they start cold. Other keywords
+    go to the function.
     """
 
     def __init__(
-        self, function, *args, count=1, devices=1, env=None, initialize=True, launcher=(), **kwargs
+        self,
+        function,
+        *args,
+        count=1,
+        devices=1,
+        env=None,
+        initialize=True,
+        launcher=None,
+        server=None,
+        **kwargs,
     ):
         self._folder = tempfile.TemporaryDirectory(prefix="flax-profiling-processes-")
         call = [inspect.getfile(function), function.__name__, initialize, args, kwargs]
+        call = json.dumps(call, default=os.fspath)
         shared = {
             **os.environ,
             "JAX_NUM_CPU_DEVICES": str(devices),
@@ -53,14 +66,14 @@ class Processes:
         shared.pop("PYTHONDONTWRITEBYTECODE", None)
         self.children = []
         for index in range(count):
+            own = {**shared, "TEST_PROCESS_INDEX": str(index)}
             with open(Path(self._folder.name, str(index)), "wb") as output:
-                child = subprocess.Popen(
-                    [*launcher, sys.executable, __file__, json.dumps(call, default=os.fspath)],
-                    env={**shared, "TEST_PROCESS_INDEX": str(index)},
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                )
+                if launcher is None:
+                    child = (server or fork_server.shared()).start(call, own, output.name)
+                else:
+                    command = [*launcher, sys.executable, __file__, call]
+                    streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+                    child = subprocess.Popen(command, env=own, **streams)
             self.children.append(child)
 
     def __enter__(self):
@@ -94,8 +107,9 @@ class Processes:
     def kill(self):
         for child in self.children:
             child.send_signal(signal.SIGKILL)
-        for child in self.children:
-            child.wait()
+            if isinstance(child, fork_server.Child):
+                child.signal_group(signal.SIGKILL)
+        self.wait()
 
     def wait(self):
         """The exit codes, once all have ended."""
@@ -154,7 +168,7 @@ def initialize():
         )
 
 
-def _main(path, name, joins, args, kwargs):
+def main(path, name, joins, args, kwargs):
     if joins:
         initialize()
     sys.path[:1] = [str(Path(path).parent), str(Path(__file__).parents[1])]
@@ -163,4 +177,4 @@ def _main(path, name, joins, args, kwargs):
 
 
 if __name__ == "__main__":
-    _main(*json.loads(sys.argv[1]))
+    main(*json.loads(sys.argv[1]))
