@@ -35,6 +35,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 docs: $(VENV)/.installed-docs
+	$(BIN)/python docs/findings.py >docs/findings.md
 	$(BIN)/python docs/stage.py
 	$(BIN)/zensical build --strict --clean --config-file build/mkdocs.yml
 	@echo "Open build/site/index.html. Its search needs a server:"

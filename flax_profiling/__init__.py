@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     )
     from flax_profiling._callbacks.evaluate import EvalCallback as EvalCallback
     from flax_profiling._callbacks.goodput import GoodputCallback as GoodputCallback
-    from flax_profiling._callbacks.health.callback import HealthCallback as HealthCallback
     from flax_profiling._callbacks.metrics import MetricsCallback as MetricsCallback
     from flax_profiling._callbacks.profile.callback import ProfileCallback as ProfileCallback
     from flax_profiling._callbacks.profile.delivery import Capture as Capture
     from flax_profiling._callbacks.progress import ProgressCallback as ProgressCallback
     from flax_profiling._common.errors import ProfilerError as ProfilerError
+    from flax_profiling._diagnosis.callback import HealthCallback as HealthCallback
     from flax_profiling._engine.callback import Activity as Activity
     from flax_profiling._engine.callback import Callback as Callback
     from flax_profiling._engine.callback import RunInfo as RunInfo
@@ -46,7 +46,7 @@ _MODULES = {
     "EvalCallback": "_callbacks.evaluate",
     "FitResult": "_trainer",
     "GoodputCallback": "_callbacks.goodput",
-    "HealthCallback": "_callbacks.health.callback",
+    "HealthCallback": "_diagnosis.callback",
     "Histogram": "_engine.media.values",
     "Image": "_engine.media.values",
     "Job": "_job",

@@ -4,10 +4,10 @@ import argparse
 from typing import Any
 
 from flax_profiling._analysis import phrases
-from flax_profiling._analysis.ranking import line_of
 from flax_profiling._analysis.table import columns, counted, duration, goodput_table, shorten
-from flax_profiling._analysis.verdict import verdict_lines
 from flax_profiling._cli.output import print_json, say, section
+from flax_profiling._diagnosis.answer.ranking import line_of
+from flax_profiling._diagnosis.answer.verdict import verdict_lines
 from flax_profiling._job import load_job
 from flax_profiling._log.checkpoints import read_record
 from flax_profiling._storage.store import Store

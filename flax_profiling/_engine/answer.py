@@ -5,10 +5,10 @@ import shlex
 import sys
 
 from flax_profiling._analysis.summary import summarize
-from flax_profiling._analysis.verdict import verdict_lines
 from flax_profiling._common.errors import describe
 from flax_profiling._common.text import printable
 from flax_profiling._common.worker import in_background
+from flax_profiling._diagnosis.answer.verdict import verdict_lines
 from flax_profiling._log.runs import find_runs
 from flax_profiling._storage.store import Store
 

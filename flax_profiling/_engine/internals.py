@@ -21,6 +21,7 @@ class Internals:
         self.check_ownership = session.ownership.check
         self.spoil = session.stop.spoil
         self.emit = session.recorder.emit
+        self.store = session.recorder.store
         self.note = session.recorder.note
         self.cursor = Cursor(session)
         self.restorer: Restorer | None = None

@@ -72,6 +72,11 @@ class Recorder:
             self.log.add_event(frozen)
             self.add((frozen, None))
 
+    def store(self, fact: Mapping[str, Any]) -> None:
+        """Adds a probe's fact to the timing log, and tells no observer. For any thread."""
+        if not self.has_ended:
+            self.log.add_event(fact)
+
     def note(self, note: events.Note) -> None:
         """Stores a finding or a capture at once. For any thread."""
         frozen = events.read_only({"time": self._now(), **self._who, **note})

@@ -256,8 +256,7 @@ class Run:
 
         Any thread may call this.
         """
-        is_timing = checks.text("type", type) == "step_shares"
-        if type in events.ENGINE_TYPES and not is_timing:
+        if checks.text("type", type) in events.ENGINE_TYPES:
             raise ValueError(f"The run records {type!r} itself. Give the note another type.")
         if taken := sorted(fields.keys() & {"type", "time", "attempt", "process"}):
             raise ValueError(f"A note sets {taken[0]!r} itself. Give that field another name.")
@@ -265,8 +264,7 @@ class Run:
             note = json.loads(json.dumps({"type": type, **fields}, allow_nan=False))
         except (TypeError, ValueError) as error:
             raise TypeError(f"A note takes only JSON values and finite numbers: {error}.") from None
-        recorder = self._loop.session.recorder
-        (recorder.emit if is_timing else recorder.note)(note)
+        self._loop.session.recorder.note(note)
 
     def add_callback(self, callback: Callback) -> None:
         """Begins `callback` now, for this run alone. That lets one callback be made of several."""

@@ -7,12 +7,12 @@ import jax
 
 from flax_profiling._callbacks.checkpoint.callback import CheckpointCallback
 from flax_profiling._callbacks.goodput import GoodputCallback
-from flax_profiling._callbacks.health.callback import HealthCallback
 from flax_profiling._callbacks.metrics import MetricsCallback
 from flax_profiling._callbacks.profile.callback import ProfileCallback
 from flax_profiling._callbacks.profile.delivery import Reporter
 from flax_profiling._callbacks.progress import ProgressCallback
 from flax_profiling._common import checks
+from flax_profiling._diagnosis.callback import HealthCallback
 from flax_profiling._engine.callback import Callback
 from flax_profiling._from_config.evaluate import ConfiguredEval
 from flax_profiling._from_config.keys import Keys

@@ -12,9 +12,9 @@ import jinja2
 from markupsafe import Markup
 
 from flax_profiling._analysis import phrases
-from flax_profiling._analysis.ranking import line_of
 from flax_profiling._analysis.table import counted, duration, shorten
 from flax_profiling._common.text import printable
+from flax_profiling._diagnosis.answer.ranking import line_of
 
 # Each reads on a light and on a dark background.
 COLOURS = {

@@ -6,7 +6,7 @@ import re
 from types import FrameType
 from typing import Any
 
-from flax_profiling._callbacks.health.source import Line, users_lines
+from flax_profiling._diagnosis.probes.source import Line, users_lines
 from flax_profiling._script.returns import Returns
 
 _ASSIGNED = re.compile(r"\s*([\w.]+)\s*(?::[^=]+)?=[^=]")

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from flax_profiling._callbacks.goodput import GoodputCallback
-from flax_profiling._callbacks.health.callback import HealthCallback
 from flax_profiling._callbacks.metrics import MetricsCallback
 from flax_profiling._callbacks.profile.callback import ProfileCallback
 from flax_profiling._common.errors import BUG_ADVICE, describe
+from flax_profiling._diagnosis.callback import HealthCallback
 from flax_profiling._engine.answer import answer
 from flax_profiling._engine.onlooker import Onlooker
 from flax_profiling._log import layout

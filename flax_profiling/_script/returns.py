@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from flax_profiling._callbacks.health import source
+from flax_profiling._diagnosis.probes import source
 
 _MAX_LAYOUTS = 64
 _SequenceKey = jax.tree_util.SequenceKey

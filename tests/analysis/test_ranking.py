@@ -5,8 +5,8 @@ import copy
 import pytest
 
 from flax_profiling._analysis import goodput
-from flax_profiling._analysis.ranking import ranked_advice
-from flax_profiling._analysis.verdict import verdict, verdict_lines
+from flax_profiling._diagnosis.answer.ranking import ranked_advice
+from flax_profiling._diagnosis.answer.verdict import verdict, verdict_lines
 from support.generated import finding
 
 

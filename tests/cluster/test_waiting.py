@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._callbacks.health import hangs
 from flax_profiling._cluster import cluster
+from flax_profiling._diagnosis.rules import hang
 from flax_profiling._engine import steps
 from flax_profiling._engine.run import internals_of
 from flax_profiling._tracers.xplane import XplaneTracer
@@ -34,7 +34,7 @@ def collect_slowly_then_stop_without_polls(folder):
     options = with_a_collective()
     stop = XplaneTracer.stop
     XplaneTracer.stop = lambda self: time.sleep(1.5 * PATIENCE) or stop(self)
-    hangs._SPAN_FLOOR_SECONDS = cluster._CLOSE_SECONDS = PATIENCE
+    hang._SPAN_FLOOR_SECONDS = cluster._CLOSE_SECONDS = PATIENCE
     health = fp.HealthCallback(hang_timeout_seconds=PATIENCE, on_hang="exit")
     # The other process waits for the first window in a step, and for the second as the run closes.
     profile = fp.ProfileCallback(at_steps=[3, 6], num_steps=1)

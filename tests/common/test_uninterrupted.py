@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._callbacks.health.collector import Collector
-from flax_profiling._callbacks.health.host.burst import Burst, Target
-from flax_profiling._callbacks.health.program.callback_cost import CallbackCost
 from flax_profiling._common import frames
+from flax_profiling._diagnosis.probes.garbage import Collector
+from flax_profiling._diagnosis.probes.host.burst import Burst, Target
 from flax_profiling._engine import stacks
 from flax_profiling._engine.completion import all_ready
 from support import processes
@@ -73,14 +72,14 @@ def read_in_every_way(folder):
     faulthandler.dump_traceback_later(60, exit=True)
     with fp.Run(output_dir=folder) as run:
         target = Target(run, Collector(run.now))
-        burst, cost = Burst(target), CallbackCost()
+        burst = Burst(target)
         burst.stop()
 
     def sample(thread):
         target.thread = thread
         burst._look()
 
-    of_stacks = [stacks.place, stacks.all_stacks, sample, lambda _: cost.look()]
+    of_stacks = [stacks.place, stacks.all_stacks, sample]
     of_arrays = [all_ready, lambda _: target.count_pending()]
     ways = [(read_while_a_thread_ends, read) for read in of_stacks]
     ways += [(read_while_arrays_are_deleted, read) for read in of_arrays]

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._analysis.verdict import verdict_lines
+from flax_profiling._diagnosis.answer.verdict import verdict_lines
 from flax_profiling._engine import answer
 from support.helpers import At, fit, summary
 

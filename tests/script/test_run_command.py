@@ -12,8 +12,8 @@ from typing import NamedTuple
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._analysis.losses import WORDS
-from flax_profiling._analysis.verdict import verdict_lines
+from flax_profiling._diagnosis.answer.losses import WORDS
+from flax_profiling._diagnosis.answer.verdict import verdict_lines
 from flax_profiling._script.words import write
 from support.cli import COMMAND, refusal
 from support.processes import free_port

@@ -6,10 +6,10 @@ Process 0 decides, and the cluster brings the decision to every process at one s
 import math
 from collections.abc import Callable, Sequence
 
-from flax_profiling._callbacks.health.slowness import Slowness
 from flax_profiling._callbacks.profile.windows import Windows
 from flax_profiling._common.errors import describe
 from flax_profiling._common.worker import Ticker, spawn
+from flax_profiling._diagnosis.live import TIMING_RULES, Diagnosis
 from flax_profiling._engine.callback import Builtin
 from flax_profiling._engine.run import Run, internals_of
 from flax_profiling._log import events, layout, requests
@@ -39,8 +39,8 @@ def connect_triggers(run: Run, windows: Windows, num_steps: int, on_anomaly: boo
         engine.cluster.propose(topic, [steps, trigger, all_processes, run.now()])
 
     def detect_slow_steps() -> None:
-        if not any(isinstance(callback, Slowness) for callback in run.callbacks):
-            run.add_callback(Slowness(run))
+        if not any(isinstance(callback, Diagnosis) for callback in run.callbacks):
+            run.add_callback(Diagnosis(run, TIMING_RULES))
 
     if on_anomaly:
         engine.on_start.append(detect_slow_steps)

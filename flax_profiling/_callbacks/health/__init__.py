@@ -1,1 +1,0 @@
-"""`HealthCallback` and its detectors."""

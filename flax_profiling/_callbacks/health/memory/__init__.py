@@ -1,1 +1,0 @@
-"""Finds memory that grows steadily, and what holds it."""

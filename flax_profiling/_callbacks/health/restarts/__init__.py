@@ -1,1 +1,0 @@
-"""Compares an attempt with the one before it."""

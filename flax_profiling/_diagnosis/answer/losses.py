@@ -1,0 +1,183 @@
+"""What a job's goodput, restarts and captures show of lost time, with no detector's help."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from flax_profiling._analysis.compare import typical_capture
+from flax_profiling._analysis.table import counted, duration
+from flax_profiling._diagnosis.rules.host_wastes import SHORT_STEP_SECONDS
+
+# For each category of badput: what it is called in a sentence, and what to try.
+WORDS = {
+    "startup": ("starting up", "This is paid once an attempt, so it shrinks in a longer job."),
+    "compile": ("compiling", "JAX's persistent compilation cache spares a restart most of it."),
+    "data_wait": ("waiting for data", "Prefetch batches in the background, or add workers."),
+    "checkpoint_save": ("saving checkpoints", "Save less often, or to faster storage."),
+    "checkpoint_restore": ("restoring checkpoints", "Keep them on faster storage."),
+    "profiler": ("starting and stopping the profiler", "Capture fewer or shorter windows."),
+    "eval": ("evaluating", "Evaluate less often, or on less data."),
+    "lost_work": ("steps that had to be done again", "Save checkpoints more often."),
+    "downtime": ("downtime between attempts", "Have the job restarted sooner when it dies."),
+    "other_programs": ("programs other than the step", "Run them less often, or on less data."),
+    "after_training": ("what the script does after its last step", "This is paid once."),
+    "other": ("host work between steps", "Wrap parts of the loop in run.span(name) to find it."),
+}
+# What an attempt pays once, and what restarts add. None of it is the pace of the steps.
+ONCE = ("startup", "compile", "checkpoint_restore", "downtime", "after_training")
+SHORT_STEP_FIX = (
+    "Steps under 1 ms are too short to search for a line, and calling them is much of their cost. "
+    "Do several updates in one call with lax.scan, or use a larger batch."
+)
+_NOTABLE_SHARE = 0.1
+_NOTABLE_SECONDS = 1.0
+_NOTABLE_COLLECTIVES = 0.3
+
+
+class Loss(NamedTuple):
+    name: str
+    cause: str
+    fix: str
+    # If all of it could be spared.
+    speedup: float
+
+
+def notable(summary: dict[str, Any]) -> Iterator[Loss]:
+    steady = steady_seconds(summary)
+    for name, seconds in summary["goodput"]["seconds"].items():
+        if _recurs(name, summary) and seconds >= max(_NOTABLE_SECONDS, _NOTABLE_SHARE * steady):
+            words, fix = WORDS.get(name, (f"the span {name!r}", "Run it less often, or faster."))
+            if name == "other" and has_short_steps(summary):
+                fix = SHORT_STEP_FIX
+            cause = f"{seconds / steady:.0%} of the time after start-up went to {words}."
+            yield Loss(name, cause, fix, speedup_without(seconds, summary))
+
+    cost, wall = restart_seconds(summary), summary["goodput"]["wall_seconds"]
+    if cost >= max(_NOTABLE_SECONDS, _NOTABLE_SHARE * wall):
+        speedup = _speedup(cost, wall)
+        yield Loss("restarts", restart_sentence(summary), _restart_fix(summary), speedup)
+
+    steps, shares = capture_shares(summary)
+    if (share := shares.get("collectives", 0.0)) >= _NOTABLE_COLLECTIVES and not _excused(summary):
+        cause = (
+            f"In the capture of {steps}, the devices spent {share:.0%} of the time in collectives."
+        )
+        fix = "Shard so that less crosses devices, or give each device a larger batch."
+        yield Loss("collectives", cause, fix, _speedup(share, 1.0))
+
+
+def _excused(summary: dict[str, Any]) -> bool:
+    """CPU devices also wait for each other's cores, and `collective_bound` has told that apart."""
+    capture = typical_capture(summary["captures"])
+    return bool(capture and capture["summary"].get("platform") == "cpu" and summary["program"])
+
+
+def has_short_steps(summary: dict[str, Any]) -> bool:
+    return bool(0 < (summary["step_interval_seconds"]["mean"] or 0) < SHORT_STEP_SECONDS)
+
+
+def _recurs(name: str, summary: dict[str, Any]) -> bool:
+    if name == "profiler":
+        return bool(len(summary["captures"]) > summary["attempts"])
+    if name == "checkpoint_save" and summary["checkpoint_advice"]["saves"] <= summary["attempts"]:
+        return False
+    # With no step there is no pace to gain, and the wait of a job that died is no habit.
+    return name not in ("productive", "lost_work", *ONCE) and summary["step"] > 1
+
+
+def steady_seconds(summary: dict[str, Any]) -> float:
+    """The job's time without what each attempt pays once."""
+    seconds = summary["goodput"]["seconds"]
+    again = sum(f["cost_seconds"] for f in summary["findings"] if f["kind"] == "recompile")
+    once = sum(seconds.get(name, 0.0) for name in ONCE) - min(max(again, 0.0), seconds["compile"])
+    return max(0.0, float(summary["goodput"]["wall_seconds"] - once))
+
+
+def stepping_share(summary: dict[str, Any]) -> float:
+    """The share of the time after start-up that steps took, kept or lost."""
+    seconds, steady = summary["goodput"]["seconds"], steady_seconds(summary)
+    return min(1.0, float(seconds["productive"] + seconds["lost_work"]) / steady) if steady else 0.0
+
+
+def speedup_without(seconds: float, summary: dict[str, Any]) -> float:
+    steady = steady_seconds(summary)
+    return _speedup(seconds, steady if seconds < steady else summary["goodput"]["wall_seconds"])
+
+
+def _speedup(part: float, whole: float) -> float:
+    return 1 / max(0.01, 1 - part / whole) if whole else 1.0
+
+
+def restart_seconds(summary: dict[str, Any]) -> float:
+    return float(sum(attempt.get("cost_seconds") or 0.0 for attempt in summary["history"]))
+
+
+def restart_sentence(summary: dict[str, Any]) -> str:
+    """Such as `2 kills cost 19.00 s of the job's 29.00 s: ...`, or nothing."""
+    costly = [attempt for attempt in summary["history"] if attempt.get("cost_seconds")]
+    if not costly:
+        return ""
+    nouns = {"lost": "kill", "failed": "failure", "preempted": "preemption"}
+    kinds = {nouns.get(attempt["status"], "restart") for attempt in costly}
+    what = counted(len(costly), kinds.pop() if len(kinds) == 1 else "restart")
+    cost, wall = restart_seconds(summary), summary["goodput"]["wall_seconds"]
+    parts = ", ".join(
+        f"{duration(seconds)} {words}"
+        for words, seconds in zip(
+            ("of lost steps", "of downtime", "to start again"), _restart_parts(summary), strict=True
+        )
+        if seconds >= 0.005 * cost
+    )
+    return f"{what} cost {duration(cost)} of the job's {duration(wall)}: {parts}."
+
+
+def _restart_parts(summary: dict[str, Any]) -> tuple[float, float, float]:
+    lost, down = (summary["goodput"]["seconds"][name] for name in ("lost_work", "downtime"))
+    return lost, down, max(0.0, restart_seconds(summary) - lost - down)
+
+
+def _restart_fix(summary: dict[str, Any]) -> str:
+    lost, down, starting = _restart_parts(summary)
+    if lost >= max(down, starting):
+        advice = summary["checkpoint_advice"]
+        return str(advice["message"] if advice["interval_seconds"] else WORDS["lost_work"][1])
+    if down >= starting:
+        return WORDS["downtime"][1]
+    seconds = summary["goodput"]["seconds"]
+    # The cache is no cure for a step that compiles again and again.
+    recompiles = any(finding["kind"] == "recompile" for finding in summary["findings"])
+    fixes = {
+        "startup": "Shorten what the script does before its first step.",
+        "compile": "" if recompiles else "Turn on JAX's persistent compilation cache.",
+        "checkpoint_restore": "Keep the checkpoints on faster storage.",
+    }
+    return fixes[max(filter(fixes.get, fixes), key=seconds.get)]
+
+
+def capture_shares(
+    summary: dict[str, Any], at_usual_pace: bool = False
+) -> tuple[str, dict[str, float]]:
+    """The steps of the most telling capture, in words, and the shares of its devices' time.
+
+    `at_usual_pace` leaves out idling that other steps lack, such as a compile in the capture.
+    """
+    capture = typical_capture(summary["captures"])
+    split = capture["summary"].get("split_us") if capture else None
+    if not capture or not isinstance(split, dict):
+        return "", {}
+    times = {k: v for k, v in split.items() if isinstance(v, int | float) and v > 0}
+    if at_usual_pace and "idle" in times:
+        busy = sum(times.values()) - times["idle"]
+        times["idle"] = min(times["idle"], max(1e-9, _usual_us(capture, summary) - busy))
+    steps = f"steps {capture['first_step']}-{capture.get('last_step')}"
+    return steps, {name: time / sum(times.values()) for name, time in times.items()}
+
+
+def _usual_us(capture: dict[str, Any], summary: dict[str, Any]) -> float:
+    """The devices' time in as many ordinary steps as were captured."""
+    try:
+        steps = capture["last_step"] - capture["first_step"] + 1
+        seconds = steps * capture["summary"]["devices"] * summary["step_interval_seconds"]["mean"]
+    except (KeyError, TypeError):
+        return math.inf
+    return float(seconds * 1e6)

@@ -1,0 +1,201 @@
+"""Chooses, from a job's summary, the few things that are most worth doing."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from flax_profiling._analysis.table import byte_size, duration
+from flax_profiling._diagnosis.answer import losses
+from flax_profiling._diagnosis.rules import kind_of
+
+MAX_ACTIONS = 3
+# A finding whose cost is below this share of the steps' time is listed, and not recommended.
+_NOTABLE_FINDING = 0.02
+_MOST_OF_IT = 0.75
+# Watching shorter steps slows them by enough to blur a prediction.
+_ROUGH_STEP_SECONDS = 0.005
+# Where goodput books the time that a slow step lost in each phase.
+_CATEGORIES = {"data": "data_wait", "between_steps": "other"}
+# Until its attempt ends, a finding's last step is stored up to this late.
+_LAG_SECONDS = 20.0
+# The order of actions, before their gains are compared.
+_FATAL, _HARMFUL, _FASTER, _SMALLER, _OTHER = range(5)
+
+Finding = dict[str, Any]
+
+
+class Action(NamedTuple):
+    # The kind of a finding, a category of goodput, or `restarts`.
+    kind: str
+    # Such as `1.7 times faster`. May be empty.
+    gain: str
+    cause: str
+    fix: str
+    # `file.py:LINE`, if there is a line to change.
+    where: str = ""
+    speedup: float = 1.0
+
+    @property
+    def text(self) -> str:
+        return " ".join(filter(None, (self.gain and f"{self.gain}:", self.cause, self.fix)))
+
+    @property
+    def is_about_speed(self) -> bool:
+        return self.speedup > 1 or kind_of(self.kind).is_waste
+
+
+def ranked_advice(summary: dict[str, Any]) -> list[Action]:
+    """The first three of `all_advice`."""
+    return all_advice(summary)[:MAX_ACTIONS]
+
+
+def all_advice(summary: dict[str, Any]) -> list[Action]:
+    """What ends or harms the job, then what gains the most speed, then the most memory."""
+    ranked, explained = [], set[str]()
+    told: defaultdict[str, float] = defaultdict(float)
+    for group in _by_cause(summary):
+        if entry := _from_findings(group, summary):
+            ranked.append(entry)
+            explained.update(kind_of(group[0]["kind"]).explains)
+            if name := _CATEGORIES.get(str(group[0].get("phase"))):
+                told[name] += _cost(group)
+    seconds = summary["goodput"]["seconds"]
+    explained.update(name for name in told if told[name] >= _MOST_OF_IT * seconds[name])
+    for loss in losses.notable(summary):
+        if loss.name not in explained:
+            gain = f"Up to {_faster(loss.speedup)}"
+            action = Action(loss.name, gain, loss.cause, loss.fix, speedup=loss.speedup)
+            ranked.append(((_FASTER, -loss.speedup), action))
+    ranked.sort(key=lambda entry: entry[0])
+    return [action for _, action in ranked]
+
+
+def line_of(finding: Finding) -> str:
+    """`where` is `file.py:LINE`, `function (file.py:LINE)`, or words that name no line."""
+    found = re.fullmatch(r"\S+ \((.+:\d+)\)|(.+:\d+)", str(finding.get("where"))[:1000])
+    return (found[1] or found[2]) if found else ""
+
+
+def _by_cause(summary: dict[str, Any]) -> Iterator[list[Finding]]:
+    """Processes, attempts and repeats each store a finding of their own for one cause."""
+    groups: defaultdict[tuple[str, ...], list[Finding]] = defaultdict(list)
+    for finding in summary["findings"]:
+        if not (_is_mended(finding, summary["history"]) or _is_a_symptom(finding, summary)):
+            what = str(finding.get("function") or finding.get("phase") or "")
+            groups[finding["kind"], line_of(finding) or what].append(finding)
+    yield from groups.values()
+
+
+def _is_a_symptom(finding: Finding, summary: dict[str, Any]) -> bool:
+    """Whether it only says that an attempt is slower, and another finding says why."""
+    speedup = _number(finding, "expected_speedup")
+    return finding["kind"] == "slower_after_restart" and any(
+        other["kind"] != finding["kind"]
+        and other.get("attempt") == finding.get("attempt")
+        and _number(other, "expected_speedup") >= max(1.0, _MOST_OF_IT * speedup)
+        for other in summary["findings"]
+    )
+
+
+def _is_mended(finding: Finding, history: list[dict[str, Any]]) -> bool:
+    """Whether a later attempt trained for long enough to have found it again, had it been there."""
+    own = next((a for a in reversed(history) if a["attempt"] == finding.get("attempt")), None)
+    if own is None or own is history[-1] or _is_only_a_cost(finding):
+        return False
+    steps_to_find = max(0.0, _number(finding, "step") - (own["start_step"] or 0))
+    seconds_to_find = _number(finding, "time") - own["start_time"]
+    return any(
+        later["attempt"] > own["attempt"]
+        and later["last_step"] - (later["start_step"] or 0) > 2 * steps_to_find
+        and later["end_time"] - later["start_time"] > 2 * seconds_to_find
+        for later in reversed(history)
+    )
+
+
+def _is_only_a_cost(finding: Finding) -> bool:
+    promises = _number(finding, "expected_speedup") or _number(finding, "expected_bytes")
+    return bool(finding["cost_seconds"]) and not promises and not kind_of(finding["kind"]).is_waste
+
+
+def _from_findings(
+    group: list[Finding], summary: dict[str, Any]
+) -> tuple[tuple[int, float], Action] | None:
+    """The action for one cause, and its place in the order."""
+    finding = max(
+        group,
+        # Of two about a lack of memory, the one with the program's breakdown says more.
+        key=lambda f: (
+            _number(f, "attempt"),
+            _number(f, "expected_speedup"),
+            _cost([f]),
+            "program" in f,
+        ),
+    )
+    kind, where, cause = finding["kind"], line_of(finding), finding["message"]
+    if where and where.rpartition("/")[2] not in cause:
+        cause = f"{cause.rstrip('.')} ({where})."
+    if kind == "slow_step" and (count := _number(finding, "count")) > 1:
+        cause += f" That happened {count:,.0f} times."
+    action = Action(kind, "", cause, str(finding.get("advice") or ""), where)
+    speedup, spared = _number(finding, "expected_speedup"), _number(finding, "expected_bytes")
+    if kind_of(kind).ends_the_job(finding, summary):
+        job = "a longer job" if summary["status"] == "finished" else "the job"
+        return (_FATAL, -_cost(group)), action._replace(gain=f"To keep {job} alive")
+    if kind_of(kind).is_harm and not _has_saved_since(finding, summary):
+        return (_HARMFUL, 0.0), action._replace(gain="To protect its result")
+    if speedup >= 1.005 and not _has_passed(group, summary):
+        gain = _faster(speedup) + (f", and {byte_size(spared)} less memory" if spared > 0 else "")
+        if 0 < _number(finding, "seconds") < _ROUGH_STEP_SECONDS:
+            gain = f"Roughly {gain}"
+        return (_FASTER, -speedup), action._replace(gain=gain, speedup=speedup)
+    if spared > 0:
+        return (_SMALLER, -spared), action._replace(gain=f"{byte_size(spared)} less memory")
+    cost = _cost(group)
+    if kind == "input_bound":
+        # Its stored cost lags behind, and stays behind if the job is killed.
+        resuming = _cost([f for f in summary["findings"] if f["kind"] == "slow_resume"])
+        cost = max(cost, summary["goodput"]["seconds"]["data_wait"] - resuming)
+    if cost > 0:
+        speedup = losses.speedup_without(cost, summary)
+        if 1 - 1 / speedup >= _NOTABLE_FINDING:
+            gain = f"Up to {_faster(speedup)} ({duration(cost)} lost)"
+            return (_FASTER, -speedup), action._replace(gain=gain, speedup=speedup)
+    if kind_of(kind).is_waste and not _has_passed(group, summary):
+        return (_FASTER, -1.0), action
+    return None if cost > 0 or speedup else ((_OTHER, 0.0), action)
+
+
+def _has_saved_since(finding: Finding, summary: dict[str, Any]) -> bool:
+    latest = max((kept["step"] for kept in summary["checkpoints"]), default=0)
+    return bool(finding["kind"] == "checkpoint_failed" and latest > _number(finding, "last_step"))
+
+
+def _has_passed(group: list[Finding], summary: dict[str, Any]) -> bool:
+    """Whether it was absent from most of the steps since it began."""
+    first = min(_number(finding, "step") for finding in group)
+    last = max(_number(finding, "last_step") or summary["step"] for finding in group)
+    if summary["status"] in ("running", "lost"):
+        last += _LAG_SECONDS / (summary["step_interval_seconds"]["mean"] or math.inf)
+    return kind_of(group[0]["kind"]).may_end and last - first < (summary["step"] - first) / 2
+
+
+def _cost(group: list[Finding]) -> float:
+    """Processes lose their time side by side, so it does not add up over them."""
+    by_process: defaultdict[str, float] = defaultdict(float)
+    for finding in group:
+        by_process[str(finding.get("process"))] += finding["cost_seconds"]
+    return max(by_process.values(), default=0.0)
+
+
+def _faster(speedup: float) -> str:
+    if speedup < 1.095:
+        return f"{speedup - 1:.0%} faster"
+    return f"{speedup:.{1 if speedup < 9.95 else 0}f} times faster"
+
+
+def _number(finding: Finding, key: str) -> float:
+    """0 for what is missing or damaged."""
+    value = finding.get(key)
+    return float(value) if isinstance(value, int | float) and math.fabs(value) < 1e30 else 0.0

@@ -1,0 +1,168 @@
+"""A job's summary in words: how it went, and what to do first."""
+
+from typing import Any, NamedTuple
+
+from flax_profiling._analysis.table import counted, duration, printable
+from flax_profiling._diagnosis.answer import losses
+from flax_profiling._diagnosis.answer.ranking import MAX_ACTIONS, Action, all_advice
+from flax_profiling._diagnosis.rules import kind_of
+
+_STATUS = {
+    "running": "Running, at step {step}",
+    "finished": "Finished at step {step}",
+    "preempted": "Preempted at step {step}",
+    "interrupted": "Interrupted at step {step}",
+    "failed": "Failed after step {step}",
+    "lost": "Went silent after step {step}",
+}
+_SHARES = {"compute": "computing", "collectives": "in collectives", "copies": "copying"}
+_NOTABLE_SHARE = 0.05
+_GOOD_GOODPUT = 0.7
+# A capture that is so far below the steps' share of the time makes "training" misleading.
+_DISAGREEMENT = 0.25
+# Like the wastes, these lose time that goodput counts as productive.
+_INSIDE_THE_STEP = ("collectives", "not_donated", "slowdown", "straggler")
+_ENOUGH_STEPS = 10
+_SEARCHED_SECONDS = 1.0
+
+
+class Verdict(NamedTuple):
+    headline: str
+    # Why the job ended, if that needs saying.
+    ending: str
+    actions: list[Action]
+    # What sets the pace, if no action says so.
+    bound: str
+    details: list[str]
+    # `good`, `warn` or `bad`.
+    tone: str
+
+
+def verdict(summary: dict[str, Any]) -> Verdict:
+    every, status = all_advice(summary), summary["status"]
+    actions = every[:MAX_ACTIONS]
+    kinds = {action.kind for action in actions}
+    paced = any(action.is_about_speed and action.kind != "restarts" for action in every)
+    advice = summary["checkpoint_advice"]
+    unsaid = advice["interval_seconds"] and advice["message"] not in (a.fix for a in actions)
+    details = [
+        "" if "restarts" in kinds else losses.restart_sentence(summary),
+        "" if kinds & {"collectives", "collective_bound"} else _capture(summary),
+        "" if "restarts" in kinds else _paid_once(summary),
+        advice["message"] if unsaid else "",
+    ]
+    well = status in ("finished", "running") and not actions
+    tone = "good" if well and summary["goodput"]["fraction"] >= _GOOD_GOODPUT else "warn"
+    return Verdict(
+        _headline(summary, every),
+        _ending(summary),
+        actions,
+        "" if paced or status == "failed" else _bound(summary, bool(actions)),
+        list(filter(None, details)),
+        "bad" if status in ("failed", "lost") else tone,
+    )
+
+
+def verdict_lines(summary: dict[str, Any], details: bool = False) -> list[str]:
+    """The answer as lines that are safe to print."""
+    words = verdict(summary)
+    numbered = [f"{rank}. {action.text}" for rank, action in enumerate(words.actions, 1)]
+    lines = [words.headline, words.ending, *numbered, words.bound, *words.details * details]
+    return [printable(line) for line in lines if line]
+
+
+def _headline(summary: dict[str, Any], actions: list[Action]) -> str:
+    text = _STATUS.get(summary["status"], "Ended at step {step}")
+    text = text.format(step=f"{summary['step']:,}")
+    if summary["attempts"] > 1:
+        text += f", in {counted(summary['attempts'], 'attempt')}"
+    if not (wall := summary["goodput"]["wall_seconds"]):
+        return f"{text}."
+    if any(finding["kind"] == "no_step" for finding in summary["findings"]):
+        return f"The script ran for {duration(wall)}. With no steps, its goodput is not known."
+    inside = (a for a in actions if a.kind in _INSIDE_THE_STEP or kind_of(a.kind).is_waste)
+    if any(action.is_about_speed for action in inside):
+        took = "has taken" if summary["status"] == "running" else "took"
+        return f"{text}. It {took} {duration(wall)}, and its steps are slower than they need be."
+    text += f". {summary['goodput']['fraction']:.0%} of its {duration(wall)} went to training"
+    _, shares = losses.capture_shares(summary, at_usual_pace=True)
+    computing = shares.get("compute", 0.0)
+    if shares and computing < losses.stepping_share(summary) - _DISAGREEMENT:
+        text += (
+            f". But in a capture, the devices computed for only {computing:.0%} of the steps' time"
+        )
+    return f"{text}."
+
+
+def _ending(summary: dict[str, Any]) -> str:
+    last = summary["history"][-1] if summary["history"] else {}
+    grew = any(
+        finding["kind"] == "memory_growth" and finding.get("attempt") == last.get("attempt")
+        for finding in summary["findings"]
+    )
+    if last.get("error"):
+        return f"It raised {str(last['error']).rstrip('.')}{', while memory was growing' * grew}."
+    if summary["status"] == "lost" and grew:
+        return "It died while memory was growing, so it may have been killed for lack of memory."
+    if summary["status"] == "lost":
+        return "It left no end record: it was killed, or it can no longer write its log."
+    if last.get("stop_reason") == "nonfinite":
+        return "It was stopped because a metric was no longer finite."
+    if last.get("stop_reason") not in (None, "max_steps", "data_exhausted", "preempted"):
+        return f"It was asked to stop: {last['stop_reason']}."
+    return ""
+
+
+def _bound(summary: dict[str, Any], after_actions: bool) -> str:
+    seconds, steady = summary["goodput"]["seconds"], losses.steady_seconds(summary)
+    stepping = losses.stepping_share(summary)
+    if not steady or summary["step_time_seconds"]["median"] is None:
+        return ""
+    if sum(a["last_step"] - (a["start_step"] or 0) for a in summary["history"]) < _ENOUGH_STEPS:
+        return "It has done too few steps to tell what bounds it."
+    if any(finding["kind"] == "late_step" for finding in summary["findings"]):
+        return ""
+    nothing = "Nothing else" if after_actions else "Nothing"
+    start = f"{nothing} was found that would make the steps faster."
+    if summary["program"] is None:  # The job may have had no HealthCallback, which stores it.
+        start += " Only a run with a HealthCallback is searched for that."
+    recurring = {
+        name: value
+        for name, value in seconds.items()
+        if name not in ("productive", "lost_work", *losses.ONCE)
+    }
+    name = max(recurring, key=recurring.__getitem__)
+    words, share = losses.WORDS.get(name, (f"the span {name!r}",))[0], recurring[name] / steady
+    idle = losses.capture_shares(summary, at_usual_pace=True)[1].get("idle", 0.0)
+    if losses.has_short_steps(summary) and (idle >= 0.5 or (name == "other" and share > stepping)):
+        return f"The host sets the pace. {losses.SHORT_STEP_FIX}"
+    is_brief = summary["program"] and steady - seconds["profiler"] < _SEARCHED_SECONDS
+    if is_brief and (share > stepping or idle >= 0.5):
+        start = "Its steps ended too soon to be searched for waste, which takes a second."
+    if share > stepping:
+        return f"{start} The largest part of the time after start-up, {share:.0%}, went to {words}."
+    taken = f"{stepping:.0%} of the time after start-up"
+    rest = f" Another {share:.0%} went to {words}." if share >= _NOTABLE_SHARE else ""
+    if idle >= 0.5:
+        return f"{start} The host sets their pace: the devices idle for {idle:.0%} of the time."
+    return f"{start} The job is bound by the step itself, which takes {taken}.{rest}"
+
+
+def _capture(summary: dict[str, Any]) -> str:
+    steps, shares = losses.capture_shares(summary)
+    parts = [f"{v:.0%} {_SHARES.get(name, name)}" for name, v in shares.items() if v >= 0.005]
+    return f"The devices' time in the capture of {steps}: {', '.join(parts)}." if parts else ""
+
+
+def _paid_once(summary: dict[str, Any]) -> str:
+    """The largest of the losses that no action is made of."""
+    seconds, wall = summary["goodput"]["seconds"], summary["goodput"]["wall_seconds"]
+    kinds = {finding["kind"] for finding in summary["findings"]}
+    explained = {name for kind in kinds for name in kind_of(kind).explains}
+    names = [name for name in ("startup", "compile") if name not in explained]
+    name = max(names, key=seconds.get, default="")
+    if not name or not wall or seconds[name] < _NOTABLE_SHARE * wall:
+        return ""
+    words, advice = losses.WORDS[name]
+    cost = f"{duration(seconds[name])} ({seconds[name] / wall:.0%})"
+    return f"{words.capitalize()} took {cost}. {advice}"

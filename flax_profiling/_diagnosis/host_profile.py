@@ -1,0 +1,140 @@
+"""A burst's time by what the host did, and the pace that the steps would have without a part."""
+
+import enum
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
+
+from flax_profiling._diagnosis.finding import Json, Line
+
+# The share of a cause that a deeper line must hold to be named in place of its caller.
+_MOST = 0.6
+
+
+class Doing(enum.StrEnum):
+    READ = enum.auto()
+    # A call of NumPy's on a JAX array. On the CPU backend a read there leaves no other trace.
+    NUMPY = enum.auto()
+    # Inside a jitted call, where the device may be at work on results that do not exist yet.
+    DISPATCH = enum.auto()
+    EAGER = enum.auto()
+    TRANSFER = enum.auto()
+    TREES = enum.auto()
+    WORK = enum.auto()
+    COLLECTING = enum.auto()
+    OURS = enum.auto()
+
+
+class Place(NamedTuple):
+    doing: Doing
+    # The user's lines, from the outside in.
+    lines: tuple[Line, ...]
+    # "batches" inside `run.batches`, "iterator" inside another one or a queue, or "".
+    loading: str
+    # For a jitted call, the arrays that it returns.
+    results: int
+    # Whether it waits in a native call that the user's own line made, such as a sleep.
+    is_blocked: bool
+    # For a wait that a library adds by itself, as `eqx.filter_jit` does, that library.
+    library: str = ""
+
+
+class Slice(NamedTuple):
+    """All of a burst's time at one place, either inside the step's call or not."""
+
+    place: Place
+    # With no earlier step pending and no batch awaited.
+    is_inside: bool
+    steps: Sequence[int]
+    seconds: float
+    # How much of that the device worked, how much of this is only a guess, and how much of
+    # `seconds` fell into the burst's second half.
+    device: float
+    guessed: float
+    late: float
+
+    @property
+    def doing(self) -> Doing:
+        return self.place.doing
+
+
+class Profile:
+    """Of `steps` whole calls. `outer_lines` of each place lie outside the loop."""
+
+    def __init__(self, slices: Sequence[Slice], steps: int = 0, outer_lines: int = 0) -> None:
+        self.slices = slices
+        self.steps = steps
+        self.seconds = seconds_of(slices)
+        self.device = sum(each.device for each in slices)
+        self.idle_share = 1 - self.device / self.seconds if slices else 0.0
+        self.reads = self.select(lambda each: each.doing is Doing.READ)
+        self.collections = self.select(lambda each: each.doing is Doing.COLLECTING)
+        self._outer_lines = outer_lines
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        slices = [
+            Slice(Place(Doing(doing), tuple(Line(*line) for line in lines), *more), *times)
+            for (doing, lines, *more), *times in stored["slices"]
+        ]
+        return cls(slices, stored["steps"], stored["outer_lines"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"slices": self.slices, "steps": self.steps, "outer_lines": self._outer_lines}
+
+    def select(self, wanted: Callable[[Slice], object]) -> list[Slice]:
+        return [each for each in self.slices if wanted(each)]
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether the device's time was seen well enough to predict from it."""
+        return sum(each.guessed for each in self.slices) <= self.device / 4
+
+    def seconds_without(self, part: Sequence[Slice], reads_too: bool = False) -> float:
+        """The time that the same steps would take."""
+        removed = seconds_of(part)
+        if reads_too:
+            removed += seconds_of(self.reads)
+        elif sum(each.device for each in self.reads) > self.seconds / 50:
+            # Work that overlaps the device only shortens the wait that follows it.
+            removed -= sum(each.device for each in part)
+        # Host and device would run side by side. No look shows the device's last 1%.
+        return max(self.device, self.seconds - removed, self.seconds / 100)
+
+    def blame(self, part: Sequence[Slice]) -> Line | None:
+        """The deepest line that holds most of a cause's time."""
+        named = None
+        for depth in itertools.count():
+            groups = by_line(part, depth)
+            if not groups:
+                break
+            line, group = groups[0]
+            if depth > self._outer_lines and seconds_of(group) < _MOST * seconds_of(part):
+                break
+            named, part = line, group
+        return named
+
+    def statements(self, part: Sequence[Slice]) -> list[tuple[Line, list[Slice]]]:
+        """A cause's slices by the outermost lines at which they differ, the costliest first."""
+        depth, groups = 0, by_line(part, 0)
+        while len(groups) == 1 and (deeper := by_line(part, depth := depth + 1)):
+            groups = deeper
+        return groups
+
+
+def seconds_of(slices: Iterable[Slice]) -> float:
+    return sum(each.seconds for each in slices)
+
+
+def steps_of(slices: Iterable[Slice]) -> int:
+    return len({step for each in slices for step in each.steps})
+
+
+def by_line(slices: Iterable[Slice], depth: int) -> list[tuple[Line, list[Slice]]]:
+    """The costliest first. Depth -1 is the innermost line."""
+    groups: defaultdict[Line, list[Slice]] = defaultdict(list)
+    for each in slices:
+        if len(each.place.lines) > max(0, depth):
+            groups[each.place.lines[depth]].append(each)
+    return sorted(groups.items(), key=lambda group: -seconds_of(group[1]))

@@ -1,0 +1,120 @@
+"""Connects a run to its judge: facts go in and into the log, and findings come out."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from flax_profiling._common.errors import logger
+from flax_profiling._diagnosis.finding import UNDER_WAY, Finding
+from flax_profiling._diagnosis.judge import Judge
+from flax_profiling._diagnosis.probes.holdups import HoldupProbe
+from flax_profiling._diagnosis.probes.peers import Peers
+from flax_profiling._diagnosis.rule import Rule
+from flax_profiling._diagnosis.rules.input_bound import InputBound
+from flax_profiling._diagnosis.rules.recompile import Recompile
+from flax_profiling._diagnosis.rules.slow_steps import SlowSteps
+from flax_profiling._diagnosis.rules.straggler import Straggler
+from flax_profiling._diagnosis.steps import Timed
+from flax_profiling._engine.callback import Builtin
+from flax_profiling._engine.run import Run, internals_of
+from flax_profiling._log.layout import Event
+from flax_profiling._tracers.base import OWNER
+
+# What a profiler needs to capture on an anomaly, in a run that has no `HealthCallback`.
+TIMING_RULES = (Recompile, SlowSteps, InputBound, Straggler)
+
+
+class Diagnosis(Builtin):
+    """A run has at most one. Create it on the training thread."""
+
+    def __init__(self, run: Run, rules: Iterable[type[Rule]], **options: Any) -> None:
+        self._run, self._engine = run, internals_of(run)
+        options |= {"process": run.info.process_index, "processes": run.info.process_count}
+        options["saves_are_announced"] = any(
+            getattr(each, "_restores", 0) for each in run.callbacks
+        )
+        self.judge = Judge(rules, options)
+        self.context = self.judge.context
+        self.holdups = HoldupProbe(run.now)
+        # For probes: called with each batch of steps, and between the last step and the end.
+        self.after_steps: list[Callable[[Sequence[Timed]], object]] = []
+        self.before_end: list[Callable[[], object]] = []
+        self._lock = threading.RLock()
+        self._after: int | None = None
+        self._peers = Peers(run, self.judge, self._fold) if options["processes"] > 1 else None
+        self.tell("diagnosis", **options)
+
+    def tell(self, type: str, /, **fields: Any) -> None:
+        """For a probe, on any thread. The fact is stored with the step that it came after."""
+        with self._lock:
+            fact = {"type": type, "time": round(self._run.now(), 6), "after": self._after, **fields}
+            self._engine.store(fact)
+            self._judge([fact])
+
+    def observe(self, run: Run, events: Sequence[Event]) -> None:
+        with self._lock:
+            if holdups := self.holdups.take():
+                self.tell("holdups", **holdups)
+            steps = self._judge(events)
+            if self.judge.steps.capturing and not OWNER.locked():
+                self.tell("trace_stopped")
+            for listener in self.after_steps:
+                listener(steps)
+            if self._peers:
+                self._peers.update()
+
+    def on_run_end(self, run: Run, error: BaseException | None) -> None:
+        with self._lock:
+            self.tell("steps_end")
+            try:
+                for finish in self.before_end:
+                    finish()
+            finally:
+                self.tell("end")
+            if self._peers:
+                self._peers.update(final=True)
+        if self._peers:
+            self._peers.flush()
+
+    def on_run_closed(self, run: Run) -> None:
+        self.holdups.close()
+        if self._peers:
+            self._peers.close()
+
+    def _judge(self, facts: Sequence[Event]) -> list[Timed]:
+        steps, context = self.judge.add(facts), self.context
+        if self._after is not None or any(fact["type"] == "start" for fact in facts):
+            self._after = context.step
+        while context.corrections:
+            self._engine.emit(context.corrections.pop(0))  # type: ignore[arg-type]
+        self._report()
+        return steps
+
+    def _fold(self, merged: Iterable[Finding]) -> None:
+        with self._lock:
+            for finding in merged:
+                self.judge.arbiter.fold(finding)
+            self._report()
+
+    def _report(self) -> None:
+        verdicts = self.judge.arbiter.verdicts
+        while verdicts:
+            found = verdicts.pop(0)
+            step = found.last_step if found.ongoing else found.step
+            details = {"where": found.where} if found.where and not found.ongoing else {}
+            gain = {"expected_speedup": round(found.speedup, 2)} if found.speedup else {}
+            self._run.report_finding(
+                found.kind,
+                found.message,
+                advice=found.advice,
+                key=found.key,
+                step=None if step == UNDER_WAY else step,
+                cost_seconds=found.cost,
+                ongoing=found.ongoing,
+                anomaly=found.anomaly,
+                **{**found.details, **details, **gain},
+            )
+            if found.details.get("withdrawn"):
+                logger.warning("%s", found.message)
+            if (found.kind, found.key) == ("nonfinite", "stop"):
+                self._run.request_stop("nonfinite")

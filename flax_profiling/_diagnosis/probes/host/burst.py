@@ -1,0 +1,216 @@
+"""A short burst of looks at the training thread's stack, and at whether the device has work."""
+
+import contextlib
+import itertools
+import operator
+import os
+import random
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from concurrent import futures
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import jax
+
+from flax_profiling._common.frames import outwards, top_frames
+from flax_profiling._common.uninterrupted import uninterrupted
+from flax_profiling._common.worker import in_background
+from flax_profiling._diagnosis.probes.garbage import Collector
+from flax_profiling._diagnosis.probes.host.arguments import is_given_an_array
+from flax_profiling._diagnosis.rules.hang import STEP_PHASES
+from flax_profiling._engine.run import Run
+
+_SPACING_SECONDS = 0.002
+# Past so many looks, they thin out as the burst goes on.
+_DENSE_LOOKS = 500
+# Looking takes at most this share of the time, however many arrays are alive.
+_MAX_DUTY = 0.05
+_NEWEST_ARRAYS = 32
+_SWITCH_SECONDS = 0.0002
+_STOP_SECONDS = 1.0
+_MAX_COUNTED_ARRAYS = 20_000
+# A call's arguments are searched when it has been seen so many times beside a busy device.
+_SIGHTINGS = (2, 4, 16, 64)
+
+# The `id` of a code object, whose hash is slow, and the offset of an instruction in it.
+Site = tuple[int, int]
+# From the inside out.
+Stack = tuple[Site, ...]
+
+
+class Look(NamedTuple):
+    """It stands for the `seconds` since the look before."""
+
+    time: float
+    seconds: float
+    step: int
+    stack: Stack
+    # How many of the newest results were still being computed.
+    pending: int
+    # The parts of `seconds` that the thread spent on a core, and that garbage collection took.
+    running: float
+    collecting: float
+    # Whether it came so late that the thread must have held the GIL.
+    late: bool
+
+    @property
+    def busy(self) -> bool:
+        return self.pending > 0
+
+
+class Target:
+    """What a burst looks at. Create it on the training thread."""
+
+    def __init__(self, run: Run, collector: Collector) -> None:
+        self.run = run
+        self.collector = collector
+        self.thread = threading.get_ident()
+        self._client = jax.local_devices()[0].client
+        self.computes_on_host = self._client.platform == "cpu"
+        self._clock: int | None = None
+        with contextlib.suppress(AttributeError, OSError):  # macOS has none.
+            self._clock = time.pthread_getcpuclockid(self.thread)
+
+    def cpu_seconds(self) -> float:
+        return 0.0 if self._clock is None else time.clock_gettime(self._clock)
+
+    def newest_arrays(self, count: int) -> Iterator[Any]:
+        """Lazy and all in C, so that an `uninterrupted` consumer keeps the training thread out.
+
+        That thread could delete an array between two checks of it, which crashes JAX, or find the
+        memory of one that it has dropped still held here.
+        """
+        lists = map(operator.methodcaller("live_arrays"), [self._client])
+        arrays = itertools.islice(itertools.chain.from_iterable(lists), count)
+        return itertools.filterfalse(operator.methodcaller("is_deleted"), arrays)
+
+    def count_pending(self) -> int:
+        ready = map(operator.methodcaller("is_ready"), self.newest_arrays(_NEWEST_ARRAYS))
+        try:
+            return uninterrupted(operator.countOf, ready, False)
+        except jax.errors.JaxRuntimeError:
+            # A call that runs without the GIL has just taken a donated array, so work has begun.
+            return _NEWEST_ARRAYS
+
+
+class Burst:
+    """Looks on a thread of its own until it is stopped."""
+
+    def __init__(self, target: Target) -> None:
+        self.looks: list[Look] = []
+        # By `id`: each code object seen, with its module's variables.
+        self.code: dict[int, tuple[CodeType, dict[str, Any]]] = {}
+        # The calls that JAX's arrays came from, and the most that were alive from each.
+        self.dispatches: Counter[Site] = Counter()
+        # Where a step begins, which shows the loop even if every look falls inside its loader.
+        self.step_stack: Stack = ()
+        # On the CPU backend, the calls that were seen with a JAX array among their arguments.
+        self.given_arrays: set[Site] = set()
+        self._sightings: Counter[Site] = Counter()
+        self.began = target.run.now()
+        self._target = target
+        self._stopped = threading.Event()
+        self._stacks: dict[Stack, Stack] = {}
+        self.outcome = in_background("host", self._look_until_stopped)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        futures.wait([self.outcome], _STOP_SECONDS)
+
+    def on_step(self) -> None:
+        """For the training thread."""
+        if not self.step_stack:
+            self.step_stack = self._stack(outwards(sys._getframe()))
+
+    def count_dispatches(self) -> None:
+        arrays = self._target.newest_arrays(_MAX_COUNTED_ARRAYS)
+        # The results of one call share a traceback.
+        made: list[Any] = uninterrupted(list, map(operator.attrgetter("traceback"), arrays))
+        counts = Counter(map(id, made))
+        for key, traceback in {id(each): each for each in made if each is not None}.items():
+            codes, offsets = traceback.raw_frames()
+            if codes:
+                site = id(codes[0]), offsets[0]
+                self.dispatches[site] = max(self.dispatches[site], counts[key])
+
+    def _look_until_stopped(self) -> None:
+        target, run = self._target, self._target.run
+        # Even spacing could fall in step with the loop. The user's generator is left alone.
+        jitter, cost = random.Random(0), 0.0
+        before = run.now(), target.cpu_seconds(), target.collector.so_far()
+        with prompt_switches():
+            while True:
+                thinned = (before[0] - self.began) / _DENSE_LOOKS
+                spacing = max(_SPACING_SECONDS, thinned, cost / _MAX_DUTY)
+                if self._stopped.wait(min(spacing, 0.1) * jitter.uniform(0.5, 1.5)):
+                    return
+                began = time.thread_time()
+                stack, pending = self._look()
+                if not stack:
+                    return
+                after = run.now(), target.cpu_seconds(), target.collector.so_far()
+                seconds, running, collecting = map(operator.sub, after, before)
+                before, step = after, run.completed_steps
+                if seconds > 0 and run.activity().phase in STEP_PHASES:
+                    late = max(running, collecting) > 0.005 + 2 * spacing
+                    collecting = min(max(0.0, collecting), seconds)
+                    look = Look(after[0], seconds, step, stack, pending, running, collecting, late)
+                    self.looks.append(look)
+                cost += (min(time.thread_time() - began, 2 * cost + 1e-4) - cost) / 16
+
+    def _look(self) -> tuple[Stack, int]:
+        frames = list(outwards(top_frames().get(self._target.thread)))
+        stack, pending = self._stack(frames), self._target.count_pending()
+        may_be_a_read = pending and self._target.computes_on_host
+        for frame, site in zip(frames, stack, strict=True) if may_be_a_read else ():
+            package = str(self.code[site[0]][1].get("__name__")).partition(".")[0]
+            if package == "numpy":
+                continue
+            if package not in ("jax", "flax_profiling") and site not in self.given_arrays:
+                self._sightings[site] += 1
+                if self._sightings[site] in _SIGHTINGS and is_given_an_array(frame, site[1]):
+                    self.given_arrays.add(site)
+            break
+        return stack, pending
+
+    def _stack(self, frames: Iterable[FrameType]) -> Stack:
+        sites = []
+        for frame in frames:
+            code = frame.f_code
+            if id(code) not in self.code:
+                self.code[id(code)] = code, frame.f_globals
+            sites.append((id(code), frame.f_lasti))
+        stack = tuple(sites)
+        return self._stacks.setdefault(stack, stack)
+
+
+_usual_switch_seconds: list[float] = []
+
+
+@contextlib.contextmanager
+def prompt_switches() -> Iterator[None]:
+    """Python hands over the GIL after 5 ms, so shorter work would count as the wait after it."""
+    usual = sys.getswitchinterval()
+    if usual <= 1.1 * _SWITCH_SECONDS:
+        yield
+        return
+    _usual_switch_seconds.append(usual)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        _restore_switches()
+
+
+def _restore_switches() -> None:
+    if _usual_switch_seconds:
+        usual = _usual_switch_seconds.pop()
+        if abs(sys.getswitchinterval() - _SWITCH_SECONDS) < 2e-6:  # Or the user has set it since.
+            sys.setswitchinterval(usual + 1e-9)  # It is cut to whole microseconds.
+
+
+os.register_at_fork(after_in_child=_restore_switches)

@@ -1,0 +1,159 @@
+"""Says what the training thread was doing in each stack of a burst, and on which lines."""
+
+import builtins
+import inspect
+import re
+import sys
+from collections.abc import Iterable
+from types import CodeType
+from typing import Any, NamedTuple
+
+from flax_profiling._diagnosis.host_profile import Doing, Place
+from flax_profiling._diagnosis.probes.host.burst import Burst, Site, Stack
+from flax_profiling._diagnosis.probes.host.bytecode import Instruction, instruction_at
+from flax_profiling._diagnosis.probes.source import installed_as, is_users
+
+_READS = {
+    *("_value", "block_until_ready", "effects_barrier", "device_get", "process_allgather"),
+    *("_item", "tolist", "__array__", "__bool__", "__float__", "__int__", "__format__"),
+}
+_TRANSFERS = re.compile(r"(as)?array$|device_put|make_array_from|host_local_array_to")
+_EAGER = re.compile(
+    r"optax\b|jax\.(_src\.)?(numpy|lax|nn|random|prng|scipy|ops|image|interpreters\.(ad|batching))\b"
+)
+_DISPATCH = re.compile(r"jax\._src\.(pjit|pmap|stages|interpreters\.pxla)\b")
+_CALLBACKS = re.compile(r"jax\._src\.(callback|debugging)\b")
+_TREES = re.compile(r"jax\._src\.tree|flax\.(nnx|core|struct|traverse_util)\b|equinox\b")
+# What these do is the doing of their caller.
+_HELPERS = {"jax", "jaxlib", "numpy", *sys.stdlib_module_names}
+_QUEUES = ("queue", "multiprocessing.queues")
+_BATCHES = "flax_profiling._engine.data"
+
+
+class _Frame(NamedTuple):
+    code: CodeType
+    variables: dict[str, Any]
+    offset: int
+
+    @property
+    def module(self) -> str:
+        return str(self.variables.get("__name__"))
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    @property
+    def instruction(self) -> Instruction:
+        return instruction_at(self.code, self.offset)
+
+
+class Places:
+    def __init__(self, burst: Burst, stacks: Iterable[Stack]) -> None:
+        self._burst = burst
+        stacks = set(stacks)
+        # The frames that every stack begins with. The last of the user's holds the loop.
+        shared = []
+        known = filter(None, [*stacks, burst.step_stack])
+        for sites in zip(*map(reversed, known), strict=False):
+            if len({code for code, _ in sites}) > 1:
+                break
+            shared.append(self._frame(sites[0]))
+            if len(set(sites)) > 1:
+                break
+        users = [frame for frame in shared if is_users(frame.code.co_filename)]
+        self._installed_as = installed_as(users[-1].code.co_filename) if users else ""
+        self._outside = max(0, len(shared) - 1)
+        # How many lines of each place lie outside the loop.
+        self.outer_lines = sum(map(self._is_own, shared[:-1]))
+        self.of = {stack: self._place(stack) for stack in stacks}
+
+    def _frame(self, site: Site) -> _Frame:
+        return _Frame(*self._burst.code[site[0]], site[1])
+
+    def _is_own(self, frame: _Frame) -> bool:
+        """A logger's or loader's package is not the user's to change, but the loop's own is."""
+        file = frame.code.co_filename
+        if file == "<string>" and frame.module != "__main__":  # Made by a dataclass or the like.
+            return False
+        return is_users(file) and installed_as(file) in ("", self._installed_as)
+
+    def _place(self, stack: Stack) -> Place:
+        frames = [self._frame(site) for site in reversed(stack)]
+        own = [index for index, frame in enumerate(frames) if self._is_own(frame)]
+        below = frames[own[-1] + 1 :] if own else frames
+        in_loop = [index for index in own if index >= self._outside]
+        waits_on_queue = any(f.code.co_name == "get" and f.module in _QUEUES for f in below)
+        loading = ""
+        if any(frame.module == _BATCHES for frame in frames):
+            loading = "batches"
+        elif waits_on_queue or any(self._takes_a_batch(frames, index) for index in in_loop):
+            loading = "iterator"
+        results = self._burst.dispatches[stack[0]]
+        doing = _doing(below, frames[-1], results > 0)
+        if any(_CALLBACKS.match(frame.module) for frame in frames):
+            doing = Doing.DISPATCH  # A CPU runs the program's callbacks on the calling thread.
+        elif doing is Doing.OURS and loading:
+            doing = Doing.WORK
+        if doing is Doing.NUMPY and self._burst.given_arrays.isdisjoint(stack):
+            doing = Doing.WORK
+        lines = tuple(frames[index].instruction.line for index in own)
+        is_native = not below and bool(frames[-1].instruction.callee)
+        library = _waiting_library(below) if doing is Doing.READ else ""
+        return Place(doing, lines, loading, results, is_native, library)
+
+    def _takes_a_batch(self, frames: list[_Frame], index: int) -> bool:
+        """A plain `for` over a list also iterates, so the iterator must show Python code."""
+        if index + 1 == len(frames) or frames[index + 1].code.co_name == "<genexpr>":
+            return frames[index].instruction.callee == ("next",)
+        return frames[index].instruction.iterates
+
+
+def _doing(below: list[_Frame], top: _Frame, makes_arrays: bool) -> Doing:
+    """`below` has the frames under the user's innermost, and `top` is the innermost of all."""
+    in_jax = [frame for frame in below if frame.package == "jax"]
+    callers = [frame for frame in below if frame.package not in _HELPERS]
+    is_ours = bool(callers) and callers[-1].package == "flax_profiling"
+    # `flax-profiling run` also stands between Optax and the helpers that it jits.
+    is_ours = is_ours and all(frame.package != "optax" for frame in callers)
+    callee, owner = top.instruction.callee, _owner(top)
+    reads = any(frame.code.co_name in _READS for frame in in_jax)
+    if reads or callee[-1:] == ("block_until_ready",):
+        return Doing.OURS if is_ours else Doing.READ
+    if in_jax and _TRANSFERS.match(in_jax[0].code.co_name):
+        return Doing.OURS if is_ours else Doing.TRANSFER
+    if _EAGER.match(owner) or any(_EAGER.match(frame.module) for frame in below):
+        return Doing.OURS if is_ours else Doing.EAGER
+    if makes_arrays or any(_DISPATCH.match(frame.module) for frame in in_jax):
+        return Doing.DISPATCH
+    # A function in a variable, whose results were all dropped. Few but jitted ones are native.
+    if not below and len(callee) == 1 and (not owner or owner.startswith("jaxlib")):
+        return Doing.DISPATCH
+    if is_ours:
+        return Doing.OURS
+    if top.package == "numpy" or owner.partition(".")[0] == "numpy":
+        return Doing.NUMPY
+    return Doing.TREES if any(_TREES.match(frame.module) for frame in below) else Doing.WORK
+
+
+def _waiting_library(below: list[_Frame]) -> str:
+    """The package that waits for a result and reads no value, so that the user asked for none."""
+    callers = [frame for frame in below if frame.package not in _HELPERS]
+    waits = callers and callers[-1].instruction.callee[-1:] == ("block_until_ready",)
+    return callers[-1].package if waits else ""
+
+
+def _owner(frame: _Frame) -> str:
+    """The module that the callee comes from, if the frame's globals tell. It runs no user code."""
+    instruction = frame.instruction
+    if not instruction.is_global:
+        return ""
+    name, *attributes = instruction.callee
+    found = frame.variables.get(name, getattr(builtins, name, None))
+    if inspect.ismodule(found):
+        return ".".join([found.__name__, *attributes[:-1]])
+    if found is None or attributes:
+        return ""
+    return str(
+        (found.__module__ if inspect.isbuiltin(found) else type(found).__module__) or "native"
+    )

@@ -1,0 +1,150 @@
+"""Reads the metrics that stop the job as soon as they are ready, and checks their names."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from flax_profiling._common.errors import logger
+from flax_profiling._diagnosis.live import Diagnosis
+from flax_profiling._diagnosis.rules.nonfinite import listed, matches
+from flax_profiling._engine.callback import Builtin, Step
+from flax_profiling._engine.completion import all_ready
+from flax_profiling._engine.run import Run
+from flax_profiling._log.layout import Event
+
+KINDS = ("nan", "inf")
+# A name that no metric has had for so many steps is probably a mistake.
+_PATIENCE_STEPS = 20
+_MAX_WAITING = 1024
+_MAX_EARLY_ELEMENTS = 1024
+# A host that is well ahead of the device reads so many steps at once, which costs far less.
+_STEPS_AT_ONCE = 4
+
+
+class EarlyStop(Builtin):
+    """The rule names the step. The look at each step's end only makes the stop come sooner."""
+
+    def __init__(self, run: Run, diagnosis: Diagnosis) -> None:
+        options = diagnosis.context.options
+        self._names = names = options["stop_on_nonfinite"]
+        self._unmatched = set(names)
+        self._keys: tuple[str, ...] = ()
+        self._steps = 0
+        self._checking_early = bool(names) and set(options["nonfinite_kinds"]) == set(KINDS)
+        self._structure: Any = None
+        self._watched_at: list[int] = []
+        self._waiting: deque[Any] = deque(maxlen=_MAX_WAITING)
+        self._steps_to_skip = 0
+        self._prefetch = jax.default_backend() != "cpu"
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        """Reads the watched values that are ready, since a tick can span thousands of steps."""
+        if not self._checking_early:
+            return
+        try:
+            self._watch(step.metrics)
+            if self._steps_to_skip:
+                self._steps_to_skip -= 1
+                return
+            # Entering the guard costs more than the look itself.
+            if jax.config.jax_transfer_guard_device_to_host in (None, "allow"):
+                finite = self._look()
+            else:
+                with jax.transfer_guard_device_to_host("allow"):
+                    finite = self._look()
+            if finite:
+                return
+        except Exception:
+            # The engine reports metrics that cannot be read, and the events still decide.
+            self._checking_early = False
+            return
+        self._checking_early = False
+        run.request_stop("nonfinite")
+
+    def on_run_end(self, run: Run, error: BaseException | None) -> None:
+        self._warn_of_names()
+
+    def _warn_of_names(self) -> None:
+        if self._steps and self._unmatched:
+            names, self._unmatched = sorted(self._unmatched), set()
+            logger.warning(
+                "stop_on_nonfinite names %s, but no metric is called that, so its NaN would not "
+                "stop the job. The step's metrics are: %s.",
+                ", ".join(map(repr, names)),
+                listed([key for key in self._keys if not key.startswith("perf/")]) or "none",
+            )
+
+    def _watch(self, metrics: Any) -> None:
+        leaves, structure = jax.tree_util.default_registry.flatten(metrics)
+        if self._structure is None or structure != self._structure:
+            self._structure = structure
+            self._watched_at = [
+                index
+                for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(metrics))
+                if self._stops(_key_of(path)) and _is_quick_to_read(leaf)
+            ]
+        for index in self._watched_at:
+            self._waiting.append(value := leaves[index])
+            if self._prefetch and isinstance(value, jax.Array):
+                with jax.transfer_guard_device_to_host("allow"):
+                    value.copy_to_host_async()
+
+    def _look(self) -> bool:
+        """Whether all watched values that are ready by now are finite."""
+        waiting = self._waiting
+        while waiting:
+            is_array = isinstance(waiting[0], jax.Array)
+            if is_array and not all_ready([waiting[0]]):
+                break
+            value = waiting.popleft()
+            if is_array and value.is_deleted():
+                continue
+            host = np.asarray(value)
+            if not (math.isfinite(host.item()) if host.size == 1 else np.isfinite(host).all()):
+                return False
+        if len(waiting) > 2 * _STEPS_AT_ONCE * len(self._watched_at):
+            self._steps_to_skip = _STEPS_AT_ONCE - 1
+        return True
+
+    def _stops(self, key: str) -> bool:
+        return any(matches(name, key) for name in self._names)
+
+    def observe(self, run: Run, events: Sequence[Event]) -> None:
+        for event in events if self._unmatched else ():
+            if event["type"] == "finding" and event["kind"] == "bad_metric" and "shape" in event:
+                # A large array is stored only when it is not finite.
+                self._unmatched = {n for n in self._unmatched if not matches(n, event["key"])}
+            if event["type"] == "finding" and event["kind"] == "step_failed":
+                self._unmatched = set()  # Its metrics are missing for that reason.
+            if event["type"] in ("step", "log"):
+                self._look_for_names(event)
+
+    def _look_for_names(self, event: Event) -> None:
+        keys = tuple(event["metrics"])
+        self._unmatched = {n for n in self._unmatched if not any(matches(n, k) for k in keys)}
+        if event["type"] == "step":
+            self._keys = keys
+            self._steps += 1
+            # An eval's metrics may be a long way off.
+            if self._steps >= _PATIENCE_STEPS and not all(map(_is_eval, self._unmatched)):
+                self._unmatched = {name for name in self._unmatched if not _is_eval(name)}
+                self._warn_of_names()
+
+
+def _key_of(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/").removeprefix("scalar/") or "loss"
+
+
+def _is_quick_to_read(leaf: Any) -> bool:
+    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+        return False
+    is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | float)
+    return is_number and np.size(leaf) <= _MAX_EARLY_ELEMENTS
+
+
+def _is_eval(key: str) -> bool:
+    return key.startswith("eval/")

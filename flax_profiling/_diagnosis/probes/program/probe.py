@@ -1,0 +1,200 @@
+"""Reads the step's program after each compile, on a thread of its own, and emits what it does."""
+
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from flax_profiling._common.errors import describe, logger
+from flax_profiling._common.worker import spawn
+from flax_profiling._diagnosis.finding import Line
+from flax_profiling._diagnosis.live import Diagnosis
+from flax_profiling._diagnosis.probes import source
+from flax_profiling._diagnosis.probes.program import executables
+from flax_profiling._diagnosis.probes.program.executables import Results
+from flax_profiling._diagnosis.probes.program.reading import Program
+from flax_profiling._diagnosis.probes.program.step import StepPrograms
+from flax_profiling._engine.callback import Builtin, Step
+from flax_profiling._engine.run import Run
+from flax_profiling._log.events import Program as Summary
+from flax_profiling._log.layout import Event
+
+# A loop that compiles in every step has a finding for that, and gains nothing from more reading.
+_MAX_READS = 10
+_NO_RESULTS = Results(Counter(), Counter(), [])
+_FINISH_SECONDS = 20.0
+# The last save may be waiting behind the reader.
+_PREEMPTED_FINISH_SECONDS = 0.5
+
+
+class ProgramProbe(Builtin):
+    def __init__(self, run: Run, diagnosis: Diagnosis) -> None:
+        self._run, self._tell = run, diagnosis.tell
+        self._summary: Summary | None = None
+        # From the training thread, in the first step.
+        self._step: StepPrograms | None = None
+        self._results: Results | None = None
+        self._updates = 1
+        # From the events.
+        self._compiled: dict[str, None] = {}
+        self._doubts: list[str] = []
+        self._runs_eager_ops = False
+        self._due = False
+        self._has_stepped = False
+
+        self._lock = threading.Lock()
+        self._reader: threading.Thread | None = None
+        self._reads = 0
+        self._ending = threading.Event()
+
+    def on_step_begin(self, run: Run, step: Step) -> None:
+        if self._step is None:
+            self._updates = step.updates
+            self._step = StepPrograms(source.users_lines(sys._getframe()), self._doubts)
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        if self._results is None:
+            try:
+                self._results = executables.describe_results(step.state, step.metrics)
+            except Exception:  # A state that is no pytree, or a part of it that was donated.
+                self._results = _NO_RESULTS
+
+    def observe(self, run: Run, events: Sequence[Event]) -> None:
+        with self._lock:
+            for event in events:
+                self._add(event)
+            if not self._ending.is_set() and not (self._reader and self._reader.is_alive()):
+                self._start_reading()
+
+    def on_run_end(self, run: Run, error: BaseException | None) -> None:
+        """Reads what is left. A first step that ran out of memory was compiled, and never ended."""
+        self._ending.set()
+        is_preempted = run.stop_reason == "preempted"
+        deadline = time.monotonic() + (
+            _PREEMPTED_FINISH_SECONDS if is_preempted else _FINISH_SECONDS
+        )
+        for last in (False, True):
+            if self._reader:
+                self._reader.join(max(0.0, deadline - time.monotonic()))
+                if last or self._reader.is_alive():
+                    return
+            with self._lock:
+                self._due = not last and (self._due or bool(self._compiled))
+                self._start_reading()
+
+    def _add(self, event: Event) -> None:
+        if event["type"] == "step":
+            if self._compiled or not self._has_stepped:
+                self._due = True
+            self._has_stepped = True
+        elif event["type"] == "step_function":  # `flax-profiling run` knows it only afterwards.
+            self._compiled.update(dict.fromkeys(event["programs"]))
+            self._doubts += event["uncounted"]
+        elif event.get("stage") == "compile" and event.get("in_step") and "inside" not in event:
+            if event.get("eager"):
+                self._runs_eager_ops = True
+            elif not event["function"].startswith("flax_profiling_"):
+                self._compiled[event["function"]] = None
+
+    def _start_reading(self) -> None:
+        ready = self._results is not None or self._ending.is_set()
+        if self._due and ready and self._reads < _MAX_READS:
+            functions, self._compiled, self._due = list(self._compiled), {}, False
+            self._reads += 1
+            self._reader = spawn("program", lambda: self._read(functions))
+
+    def _read(self, functions: list[str]) -> None:
+        step, results = self._step, self._results or _NO_RESULTS
+        if step is None:
+            return
+        try:
+            step.read(functions, results)
+            if step.programs:
+                self._publish(step.plain(self._updates))
+                if self._run.info.process_index == 0:  # Every process runs the same program.
+                    self._emit(step, results.state)
+            elif self._reads == 1:
+                logger.info("The step's compiled program was not found, so it gets no advice.")
+        except Exception as error:
+            self._reads = _MAX_READS
+            logger.warning(
+                "The compiled step cannot be read with JAX %s on this backend, so it gets no "
+                "advice and no FLOPs are counted. Everything else goes on. (%s)",
+                jax.__version__,
+                describe(error),
+            )
+        self._tell("programs_read", summary=self._summary)
+
+    def _publish(self, summary: Summary) -> None:
+        if summary != self._summary:
+            self._summary = summary
+            self._run.record("program", **summary)
+
+    def _emit(self, step: StepPrograms, state: Counter[int]) -> None:
+        alone = len(step.programs) == 1 and not self._runs_eager_ops
+        updater, main = step.updater(state), step.main
+        if copied := _copied_state(updater, state, alone):
+            self._tell("copied_state", **_about(updater), **copied)
+        for program in step.programs.values():
+            self._tell("compiled", **_about(program), **_contents(program))
+        if (copies := main.copies_of_the_work) > 1:
+            line = _batch_line(main, state) or main.line
+            self._tell("copied_work", **_about(main) | {"where": _text(line)}, copies=copies)
+
+
+def _text(line: Line | None) -> str | None:
+    return str(line) if line else None
+
+
+def _about(program: Program) -> dict[str, Any]:
+    size = {"devices": program.devices, "flops": program.flops}
+    return {"name": program.name, "where": _text(program.line), **size}
+
+
+def _contents(program: Program) -> dict[str, Any]:
+    constants = [
+        {"array": str(array), "bytes": array.bytes, "embedded": embedded, "where": _text(line)}
+        for array, embedded, line in program.constants
+    ]
+    return {
+        "constants": constants,
+        "callbacks": [[_text(line), count] for line, count in program.callbacks.most_common()],
+        "collectives": {each.name: each.plain() for each in program.collectives},
+        "cuts": program.cuts,
+    }
+
+
+def _copied_state(program: Program, state: Counter[int], alone: bool) -> dict[str, int]:
+    """The bytes of arguments that come back in new memory, on a device and in this process.
+
+    Args:
+        program: The one that returns the state.
+        state: The sizes of the state's arrays, if the step reports them.
+        alone: Whether the step runs nothing else. If it does, that may need the old state.
+    """
+    fresh = Counter(
+        output.array
+        for output in program.outputs
+        if not output.reuses_argument and (alone or not output.is_gradient)
+    )
+    left, sizes = state.copy(), Counter[str]()
+    for argument in program.arguments:
+        array = argument.array
+        if not argument.donated and fresh[array] > 0 and (not state or left[array.size] > 0):
+            fresh[array] -= 1
+            left[array.size] -= 1
+            sizes["bytes"] += array.bytes
+            sizes["process_bytes"] += array.bytes * min(argument.pieces, jax.local_device_count())
+    return sizes
+
+
+def _batch_line(program: Program, state: Counter[int]) -> Line | None:
+    arrays = [argument.array for argument in program.arguments]
+    returned = state or Counter(output.array.size for output in program.outputs)
+    given = [array for array in arrays if array.size not in returned] or arrays
+    batch = {max(given, key=lambda array: array.bytes).shape} if given else set()
+    return executables.placed_at(batch, program.callers)

@@ -1,0 +1,243 @@
+"""What one compiled program does, as plain values that keep nothing of JAX's alive."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from flax_profiling._analysis.trace.categories import COLLECTIVES, op_category
+from flax_profiling._analysis.trace.scopes import parse_op_name
+from flax_profiling._diagnosis.finding import Line
+from flax_profiling._diagnosis.probes import source
+from flax_profiling._diagnosis.probes.program import shardings
+from flax_profiling._diagnosis.probes.program.flops import Op, Walk, total_flops
+from flax_profiling._diagnosis.probes.program.hlo_text import (
+    Array,
+    Computation,
+    Instruction,
+    Module,
+)
+from flax_profiling._diagnosis.rules.large_constant import LEAST_BYTES
+
+_MAX_HOPS = 20
+
+
+class Argument(NamedTuple):
+    name: str
+    # The part on one device, and how many different parts there are.
+    array: Array
+    pieces: int
+    donated: bool
+
+
+class Output(NamedTuple):
+    array: Array
+    reuses_argument: bool
+    is_gradient: bool
+
+
+class Constant(NamedTuple):
+    array: Array
+    # Whether the program has a copy of its own. Newer JAX passes it as a hidden argument.
+    embedded: bool
+    line: Line | None
+
+
+class Collective(NamedTuple):
+    name: str
+    kind: str
+    # Of the result on one device, each time.
+    bytes: int
+    times: int
+    module: str
+    line: Line | None
+
+    def plain(self) -> dict[str, Any]:
+        size = {"kind": self.kind, "bytes": self.bytes, "count": self.times}
+        return size | {"module": self.module, "where": self.line and str(self.line)}
+
+
+class Memory(NamedTuple):
+    """Of one device."""
+
+    argument_bytes: int
+    output_bytes: int
+    temporary_bytes: int
+    donated_bytes: int
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    devices: int
+    # Of one call, over all devices.
+    flops: int
+    doubts: list[str]
+    memory: Memory
+    arguments: list[Argument]
+    outputs: list[Output]
+    constants: list[Constant]
+    collectives: list[Collective]
+    # The ops that keep only a device's own part of a collective's result.
+    cuts: list[str]
+    # The line of each callback that runs in every call, and how often.
+    callbacks: Counter[Line | None]
+    copies_of_the_work: int
+    # The stack on which it was compiled, and where it is jitted, or else called.
+    callers: list[Line]
+    line: Line | None
+
+
+def read_program(executable: Any, hlo: Any, name: str) -> Program:
+    """`hlo` is the executable's module. Compiles nothing and waits for no device."""
+    module = Module(hlo.to_string())
+    stats = executable.get_compiled_memory_stats()
+    callers = source.made_at(getattr(executable, "traceback", None))
+    pieces = shardings.pieces_of_arguments(module, executable)
+    defined, line = _jitted(module, callers)
+    if module.devices > 1 and jax.__version_info__ < (0, 10):
+        module.forget_lines()  # Its partitioner gives ops the frames of other ops.
+    walk = Walk(module)
+    callbacks: Counter[Line | None] = Counter()
+    for op in walk.ops:
+        if _is_callback(op.instruction) and not op.in_branch:
+            callbacks[_first(module.lines(op.instruction))] += op.times
+    return Program(
+        # JAX's pmap hides the name of its function.
+        name=defined or name if name in ("_fun", "call_wrapped") else name,
+        devices=module.devices,
+        flops=total_flops(walk.ops) * module.devices,
+        doubts=list(dict.fromkeys(walk.doubts)),
+        memory=Memory(
+            stats.argument_size_in_bytes,
+            stats.output_size_in_bytes,
+            stats.temp_size_in_bytes,
+            stats.alias_size_in_bytes,
+        ),
+        arguments=_arguments(module, pieces),
+        outputs=_outputs(module),
+        constants=_constants(module),
+        collectives=[_collective(op, module) for op in walk.ops if _is_collective(op.instruction)],
+        cuts=_cuts(module),
+        callbacks=callbacks,
+        copies_of_the_work=shardings.copies_of_the_work(module, pieces),
+        callers=callers,
+        line=line,
+    )
+
+
+def _first(lines: list[Line]) -> Line | None:
+    return lines[0] if lines else None
+
+
+def _is_callback(instruction: Instruction) -> bool:
+    # A TPU's program sends its values to the host.
+    sends = instruction.opcode == "send" and "is_host_transfer=true" in instruction.rest
+    return sends or ("python" in instruction.target and "callback" in instruction.target)
+
+
+def _is_collective(instruction: Instruction) -> bool:
+    """Of an asynchronous pair only the second half, whose type is that of the result."""
+    opcode = instruction.opcode
+    other_half = opcode.endswith(("-start", "-update")) or opcode in ("send", "send-done", "recv")
+    to_host = "is_host_transfer=true" in instruction.rest
+    return op_category(opcode) == COLLECTIVES and not other_half and not to_host
+
+
+def _collective(op: Op, module: Module) -> Collective:
+    instruction = op.instruction
+    is_pair = instruction.opcode.endswith("-done")
+    return Collective(
+        # A trace knows a pair by its first half.
+        name=instruction.operands[0] if is_pair else instruction.name,
+        kind=instruction.opcode.removesuffix("-done"),
+        bytes=sum(array.bytes for array in instruction.arrays),
+        times=op.times,
+        module=parse_op_name(instruction.op_name)[0],
+        line=_first(module.lines(instruction)),
+    )
+
+
+def _cuts(module: Module) -> list[str]:
+    cuts = []
+    for computation in module.computations.values():
+        for each in computation.instructions.values():
+            if "dynamic-slice" in each.name:
+                whole = computation.instructions.get(next(iter(each.operands), ""))
+                cuts += [each.name] if whole and _is_collective(whole) else []
+    return cuts
+
+
+def _arguments(module: Module, pieces: list[shardings.Pieces]) -> list[Argument]:
+    donated = set(module.aliases.values())
+    return [
+        Argument(each.op_name, array, len(set(pieces[index])), index in donated)
+        for index, each in enumerate(module.entry.parameters())
+        for array in each.arrays
+    ]
+
+
+def _outputs(module: Module) -> list[Output]:
+    root, aliases = module.entry.root, module.aliases
+    makers = module.entry.operands(root) if root.opcode == "tuple" else [root] * len(root.arrays)
+    return [
+        Output(array, index in aliases, "transpose(" in maker.op_name)
+        for index, (array, maker) in enumerate(zip(root.arrays, makers, strict=False))
+    ]
+
+
+def _constants(module: Module) -> list[Constant]:
+    parameters = module.entry.parameters()
+    # Closed-over arrays come before the function's own arguments, and have no name.
+    named = next((index for index, each in enumerate(parameters) if each.op_name), 0)
+    found = [(each, module.entry) for each in parameters[:named]]
+    for computation in module.computations.values():
+        instructions = computation.instructions.values()
+        # The text spells out the values of small constants only.
+        found += [(each, computation) for each in instructions if each.rest.startswith("{...}")]
+    return [
+        Constant(array, each.opcode == "constant", _first_use(module, computation, each))
+        for each, computation in found
+        for array in each.arrays
+        if array.bytes >= LEAST_BYTES
+    ]
+
+
+def _first_use(module: Module, computation: Computation, value: Instruction) -> Line | None:
+    """Follows a value into fusions and loops, to the first op that was traced from a line."""
+    # Its place, while it travels in a tuple.
+    member = None
+    for _ in range(_MAX_HOPS):
+        users = (each for each in computation.instructions.values() if value.name in each.rest)
+        user = next((each for each in users if _takes(each, value, member)), None)
+        if user is None:
+            return None
+        index = user.operands.index(value.name)
+        if user.opcode in ("fusion", "call", "while"):
+            [computation] = module.called(user, "calls|to_apply|body")
+            user = computation.parameters()[index]
+        elif user.opcode in ("tuple", "get-tuple-element"):
+            member = index if user.opcode == "tuple" else None
+        elif lines := module.lines(user):
+            return lines[0]
+        value = user
+    return None
+
+
+def _takes(user: Instruction, value: Instruction, member: int | None) -> bool:
+    if user.opcode == "get-tuple-element" and user.numbers(r"\bindex=(\d+)") != [member]:
+        return False
+    return value.name in user.operands
+
+
+def _jitted(module: Module, callers: list[Line]) -> tuple[str, Line | None]:
+    """The function's name in the source, and the line that jits it or else calls it."""
+    traced = (each for each in module.entry.instructions.values() if "/" in each.op_name)
+    by_frame = {each.find(r"((?:stack_frame_id|source_line)=\d+)"): each for each in traced}
+    stacks = [module.lines(each) for each in list(by_frame.values())[-200:]]
+    stacks = [[line for line in stack if line not in callers] for stack in stacks]
+    # Stacks are cut short, so the shortest is the likeliest to reach the function.
+    outermost = list(dict.fromkeys(stack[-1] for stack in sorted(filter(None, stacks), key=len)))
+    found = source.jit_line(outermost[:10], [line.file for line in callers])
+    return found or ("", _first(callers))

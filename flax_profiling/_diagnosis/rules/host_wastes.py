@@ -1,0 +1,176 @@
+"""Picks the causes in each profile of the host, and follows their cost while they last."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from flax_profiling._diagnosis.finding import Finding
+from flax_profiling._diagnosis.holdups import GARBAGE_COLLECTOR
+from flax_profiling._diagnosis.host_profile import Doing, Profile, by_line, seconds_of, steps_of
+from flax_profiling._diagnosis.rule import UPDATE_SECONDS, Context, Findings, Rule
+from flax_profiling._diagnosis.rules.host_sync import HOST_SYNC, Cause, read_in
+from flax_profiling._diagnosis.rules.host_work import (
+    EAGER_OPS,
+    HOST_BOUND,
+    WORK_GAIN,
+    share,
+    work_in,
+)
+from flax_profiling._diagnosis.steps import Timed
+from flax_profiling._log.layout import Event
+
+# Shorter steps are all overhead, and looking at the host would slow them.
+SHORT_STEP_SECONDS = 0.001
+# A slow step or a slowdown is part of a known cause unless it lost so many times as much.
+_WORSE_STEP = 3
+_WORSE_PACE = 2
+
+
+def causes_in(profile: Profile) -> Iterator[Cause]:
+    """A read comes first. Work that would hide behind the device without the read is no cause."""
+    if read := read_in(profile):
+        yield read
+    yield from work_in(profile, read)
+
+
+def explains_waits(profile: Profile, causes: Sequence[Cause]) -> bool:
+    """Whether the waits inside `run.batches` would be gone once the causes are."""
+    kinds = {cause.kind for cause in causes}
+    loading = profile.select(lambda each: each.place.loading == "batches")
+    if "input_bound" in kinds or ("eager_ops" in kinds and share(loading, Doing.EAGER) > 0.5):
+        return True
+    rest = [each for each in loading if each.doing is not Doing.READ]
+    unread, unloaded = (profile.seconds_without(part, reads_too=True) for part in ([], rest))
+    return "host_sync" in kinds and unread < WORK_GAIN * unloaded
+
+
+class Wastes(Rule):
+    """Reports each kind of waste once, and adds to its cost for as long as it lasts."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # Of the steps without a span: the first and the last, their number, and their time.
+        self._first = self._last = self._count = 0
+        self._seconds = 0.0
+        # By kind, each with the seconds up to which its cost is counted.
+        self._open: dict[str, tuple[Finding, float]] = {}
+        self._told: set[str] = set()
+
+    def on_end(self, _: Event) -> Findings:
+        yield from self._end(lambda kind: True)
+
+    def _add(self, steady: Sequence[Timed]) -> Findings:
+        self._first, self._last = self._first or steady[0].step, steady[-1].step
+        self._count += len(steady)
+        self._seconds += sum(step.host_seconds for step in steady)
+        for kind, (_, counted) in self._open.items():
+            if self._seconds > counted + UPDATE_SECONDS:
+                yield self._update(kind)
+
+    def _tell(self, cause: Cause, is_certain: bool) -> Findings:
+        """A kind that is known only has its share of the time renewed."""
+        seconds = self._seconds / self._count
+        finding = Finding(
+            cause.kind,
+            cause.message,
+            cause.advice,
+            self._first,
+            where=str(cause.line or ""),
+            cost=self._seconds * (1 - cause.left),
+            speedup=1 / cause.left if is_certain else 0.0,
+            last_step=self._last,
+            anomaly=cause.kind == "input_bound",
+            phase="data" if cause.kind == "input_bound" else "between_steps",
+            seconds=seconds,
+            usual=seconds * cause.left,
+        )
+        self._open[cause.kind] = finding, self._open.get(cause.kind, (None, self._seconds))[1]
+        if cause.kind not in self._told:
+            self._told.add(cause.kind)
+            yield finding
+
+    def _end(self, has_ended: Callable[[str], bool]) -> Findings:
+        for kind in list(filter(has_ended, self._open)):
+            yield self._update(kind)
+            del self._open[kind]
+
+    def _update(self, kind: str) -> Finding:
+        finding, counted = self._open[kind]
+        self._open[kind] = finding, self._seconds
+        lost = (self._seconds - counted) * (1 - finding.usual / finding.seconds)
+        return finding.goes_on(self._last, lost)
+
+
+class HostWastes(Wastes):
+    kinds = (HOST_SYNC, HOST_BOUND, EAGER_OPS)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._behind = 0.0
+        self._causes: list[Cause] = []
+        self._hides_input = False
+
+    def on_steps(self, steps: Sequence[Timed]) -> Findings:
+        if steady := [step for step in steps if not step.spans]:
+            self._behind += sum(step.host_seconds for step in steady if not step.is_ahead)
+            yield from self._add(steady)
+
+    def on_sampling(self, _: Event) -> None:
+        self.context.is_sampling = True
+
+    def on_host(self, fact: Event) -> Findings:
+        context = self.context
+        context.is_sampling = False
+        if "profile" not in fact:
+            return
+        profile = fact["profile"] and Profile.from_json(fact["profile"])
+        found = causes_in(profile) if profile and self._count else ()
+        causes = [cause for cause in found if self._is_lasting(cause, profile)]
+        if causes or self._causes:
+            shares = _step_shares(profile) if causes else {"idle": 0, "waiting": 0}
+            context.corrections.append({"type": "step_shares", "step": self._last, **shares})
+        context.profile, context.profiled_at, self._causes = profile, context.now, causes
+        yield from self._end(lambda kind: all(cause.kind != kind for cause in causes))
+        for cause in causes:
+            yield from self._tell(cause, profile.is_certain)
+
+    def explains(self, finding: Finding) -> bool:
+        profile, causes = self.context.profile, self._causes
+        if finding.kind == "input_bound":
+            if not finding.ongoing:
+                self._hides_input = bool(profile and explains_waits(profile, causes))
+            return self._hides_input
+        if not (profile and causes) or finding.ongoing or finding.where == GARBAGE_COLLECTOR:
+            return False
+        if finding.kind == "gc_pauses":
+            return any(finding.where == str(cause.line) for cause in causes)
+        if finding.phase == "device":
+            return False
+        if finding.kind == "slowdown":
+            # Where the host sets the pace, that wanders with the load on its cores.
+            is_bound = any(cause.kind != "host_sync" for cause in causes)
+            return is_bound and finding.seconds < _WORSE_PACE * finding.usual
+        return any(
+            finding.where.endswith(f"({line})")
+            and finding.cost < _WORSE_STEP * seconds_of(group) / steps_of(group)
+            for line, group in by_line(profile.slices, -1)
+        )
+
+    def _is_lasting(self, cause: Cause, profile: Profile) -> bool:
+        """What began lately is a `slowdown`, and one bad second is no waste of the whole job."""
+        waits = profile.select(lambda each: each.is_inside and each.place.is_blocked)
+        # The step gives JAX next to nothing, and only waits for something else.
+        is_a_stand_in = profile.idle_share > 0.9 and seconds_of(waits) > profile.seconds / 2
+        if cause.kind == "host_bound" and is_a_stand_in:
+            return False
+        mended = cause.left * profile.seconds / profile.steps
+        was_there = self.context.slowed_from > WORK_GAIN * mended
+        return was_there and self._behind > (1 - cause.left) / 2 * self._seconds
+
+
+def _step_shares(profile: Profile) -> dict[str, float]:
+    """Of the step's call: the share with the device idle, and that spent waiting for a result."""
+    inside = profile.select(lambda each: each.is_inside)
+    seconds = seconds_of(inside) or math.inf
+    idle = sum(each.seconds - each.device for each in inside)
+    waiting = sum(each.device for each in inside if each.doing is Doing.READ)
+    return {"idle": round(idle / seconds, 3), "waiting": round(waiting / seconds, 3)}

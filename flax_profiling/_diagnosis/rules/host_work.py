@@ -1,0 +1,133 @@
+"""The host's own work sets the pace: plain Python, pytrees, copies, or operations outside jit."""
+
+from collections.abc import Iterator, Sequence
+
+from flax_profiling._diagnosis.finding import Kind, Line, step_time
+from flax_profiling._diagnosis.host_profile import Doing, Profile, Slice, by_line, seconds_of
+from flax_profiling._diagnosis.rules.host_sync import MAX_LISTED, Cause, also, idles, is_worth
+
+# The least gain. A busy host also slows plain work.
+WORK_GAIN = 1.2
+# A line is listed beside the costliest if it costs this share of that one.
+_ALSO = 0.2
+
+HOST_BOUND = Kind(
+    "host_bound",
+    f"""Python work, a walk over a large pytree, or a copy to the device sets the pace. It names the
+    deepest line of yours that holds 60% of that time, and is reported from a speed-up of
+    {WORK_GAIN}. The gain counts up to three statements, each with its fix, or all of a helper that
+    is named whole.""",
+    explains=("other",),
+    is_waste=True,
+    may_end=True,
+)
+EAGER_OPS = Kind(
+    "eager_ops",
+    f"""JAX operations run one by one, outside `jit`. It names the line as `host_bound` does, and is
+    reported if jitting them gives a speed-up of {WORK_GAIN}.""",
+    explains=("other", "compile"),
+    is_waste=True,
+    may_end=True,
+)
+_FIXES = {
+    Doing.EAGER: "Move that work into the jitted step, or do it with NumPy if it prepares data.",
+    Doing.TREES: (
+        "Pass fewer and larger arrays, as by stacking layers for a scan. With NNX, call nnx.split "
+        "once and jit a function of the state. Move any tree.map into the jitted step."
+    ),
+    Doing.TRANSFER: "Copy the next batch to the device on a background thread, or send less.",
+    Doing.WORK: "Do that work less often, in the background, or inside the jitted step.",
+}
+_WORDS = {
+    Doing.EAGER: "runs JAX operations one by one, outside jit,",
+    Doing.TREES: "walks a large pytree",
+    Doing.TRANSFER: "copies data to the device",
+    Doing.WORK: "works on the host",
+}
+
+Statements = list[tuple[Line, list[Slice]]]
+
+
+def work_in(profile: Profile, read: Cause | None) -> Iterator[Cause]:
+    unread = read.left * profile.seconds if read else None
+    for kind, doing, part in _work(profile):
+        if unread and unread < WORK_GAIN * profile.seconds_without(part, reads_too=True):
+            continue
+        seconds = profile.seconds_without([*part, *_set_off_by(part, profile.collections)])
+        if is_worth(profile, part, seconds, WORK_GAIN):
+            line, left = profile.blame(part), seconds / profile.seconds
+            message, advice = ("", "") if kind == "input_bound" else _words(profile, doing, part)
+            yield Cause(kind, line, left, f"{line}{message}", advice)
+
+
+def _work(profile: Profile) -> Iterator[tuple[str, Doing, list[Slice]]]:
+    """The host's own time by kind of finding. Each statement goes whole to what it mostly does."""
+    kinds = (Doing.EAGER, Doing.TREES, Doing.TRANSFER, Doing.WORK)
+    work = profile.select(lambda each: each.doing in kinds and each.place.lines)
+    eager, loading, rest = [], [], []
+    for _, group in by_line(work, -1):
+        # Eager operations come with tree.map and the like, which jit removes as well.
+        if share(group, Doing.EAGER) > 0.3:
+            eager += group
+        else:
+            loading += [each for each in group if each.place.loading == "iterator"]
+            rest += [each for each in group if not each.place.loading]
+    eager_lines = {line for each in eager for line in each.place.lines[-2:]}
+    eager += [e for e in rest if e.doing is Doing.TREES and e.place.lines[-1] in eager_lines]
+    rest = [e for e in rest if not (e.doing is Doing.TREES and e.place.lines[-1] in eager_lines)]
+    statements = _costliest(profile.statements(rest))
+    part = [each for _, group in statements for each in group]
+    doing, line = _mostly(statements[0][1]) if part else Doing.WORK, profile.blame(part)
+    if doing is Doing.WORK and _calls(line, _costliest(profile.statements(part))):
+        # Making that call less often spares all that it does.
+        part = [each for each in rest if line in each.place.lines]
+        if profile.blame(eager) == line and seconds_of(eager) < seconds_of(part):
+            part, eager = part + eager, []
+    yield "eager_ops", Doing.EAGER, eager
+    yield "input_bound", Doing.WORK, loading
+    yield "host_bound", doing, part
+
+
+def _mostly(statement: Sequence[Slice]) -> Doing:
+    # Freeing the old tree's arrays shows as plain work, and goes with the walk.
+    if share(statement, Doing.TREES) > 0.3:
+        return Doing.TREES
+    return max(Doing.TRANSFER, Doing.WORK, key=lambda doing: share(statement, doing))
+
+
+def _calls(line: Line | None, statements: Statements) -> bool:
+    return len(statements) > 1 and all(line in group[0].place.lines for _, group in statements)
+
+
+def _words(profile: Profile, doing: Doing, part: list[Slice]) -> tuple[str, str]:
+    """What follows the line in the message, and a fix for each statement that needs its own."""
+    statements, advice = _costliest(profile.statements(part)), _FIXES[doing]
+    is_caller = _calls(profile.blame(part), statements)
+    alike, seconds = [line for line, _ in statements[:1] if is_caller], seconds_of(part)
+    has_one_fix = doing is Doing.EAGER or (is_caller and doing is Doing.WORK)
+    for line, group in statements[1:]:
+        if has_one_fix or (own := _mostly(group)) is doing:
+            alike.append(line)
+        else:
+            seconds -= seconds_of(group)
+            each = step_time(seconds_of(group) / profile.steps)
+            advice += f" The gain also counts {line}, which {_WORDS[own]} for {each}. {_FIXES[own]}"
+    others = also(alike, "mostly at" if is_caller else "with")
+    each = step_time(seconds / profile.steps)
+    return f"{others} {_WORDS[doing]} for {each} a step, {idles(profile)}", advice
+
+
+def _set_off_by(part: Sequence[Slice], pauses: Sequence[Slice]) -> list[Slice]:
+    """The collections that would go with the work, unless they are the larger cause."""
+    lines = {each.place.lines for each in part}
+    own = [each for each in pauses if each.place.lines in lines]
+    return own if seconds_of(own) < seconds_of(part) else []
+
+
+def _costliest(groups: Statements) -> Statements:
+    least = _ALSO * seconds_of(groups[0][1]) if groups else 0.0
+    return [group for group in groups[:MAX_LISTED] if seconds_of(group[1]) >= least]
+
+
+def share(slices: Sequence[Slice], doing: Doing) -> float:
+    return seconds_of(each for each in slices if each.doing is doing) / (seconds_of(slices) or 1.0)

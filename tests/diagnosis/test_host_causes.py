@@ -1,0 +1,169 @@
+"""Which cause a profile gets and what it predicts, for loops whose times are given exactly."""
+
+import pytest
+
+from flax_profiling._diagnosis.finding import Line
+from flax_profiling._diagnosis.host_profile import Doing, Place, Profile, Slice
+from flax_profiling._diagnosis.probes.host.shares import summed
+from flax_profiling._diagnosis.rules.gc_pauses import GcPauses
+from flax_profiling._diagnosis.rules.host_wastes import causes_in, explains_waits
+from support.facts import Facts
+
+READ, WORK, EAGER, TREES = Doing.READ, Doing.WORK, Doing.EAGER, Doing.TREES
+
+
+def part(doing, lines, ms, busy=0, loading="", every=1, library=""):
+    """`busy` is how many of the milliseconds the device works. Line 1 calls the loop."""
+    lines = tuple(Line("train.py", number) for number in (1, *lines))
+    return Place(doing, lines, loading, 0, False, library), ms / 1000, busy / 1000, every
+
+
+def profile(*parts, work_until=40):
+    slices = [
+        Slice(place, False, [step], seconds, busy, 0.0, seconds * (step >= 20))
+        for step in range(40)
+        for place, seconds, busy, every in parts
+        if step % every == 0 and (place.doing is not WORK or step < work_until)
+    ]
+    return Profile(summed(slices), steps=40, outer_lines=1)
+
+
+def verdict(*parts):
+    return [(c.kind, c.line.number, round(1 / c.left, 2)) for c in causes_in(profile(*parts))]
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        # Work that would hide behind the device.
+        ([part(READ, [5], 30, 30), part(WORK, [6], 20)], [("host_sync", 5, 1.67)]),
+        # Work before the read overlaps the device already.
+        (
+            [part(WORK, [4], 10, 10), part(READ, [5], 20, 20), part(WORK, [6], 15)],
+            [("host_sync", 5, 1.5)],
+        ),
+        # Work that is too long to hide is a second cause.
+        (
+            [part(READ, [5], 30, 30), part(WORK, [6], 60)],
+            [("host_sync", 5, 1.5), ("host_bound", 6, 3.0)],
+        ),
+        ([part(READ, [5], 30, 30), part(WORK, [6], 1)], []),
+        ([part(READ, [5], 300, 300, every=10), part(WORK, [6], 2, 1.8)], []),
+        # A library's own wait must cost much, and makes a read behind it free.
+        ([part(READ, [5], 30, 30, library="equinox"), part(READ, [6], 1), part(WORK, [7], 4)], []),
+        (
+            [part(READ, [5], 30, 30, library="equinox"), part(WORK, [7], 20)],
+            [("host_sync", 5, 1.67)],
+        ),
+        # One stall is a slow step.
+        ([part(Doing.DISPATCH, [5], 10, 10), part(WORK, [6], 900, every=40)], []),
+        ([part(WORK, [6], 30, 10)], [("host_bound", 6, 3.0)]),
+        ([part(WORK, [6], 30, 28)], []),
+        ([part(WORK, [6], 0.5, 0.2)], []),
+        # The rest of the host's work limits the gain.
+        ([part(EAGER, [6], 80, 5), part(Doing.OURS, [7], 20)], [("eager_ops", 6, 5.0)]),
+        ([part(EAGER, [6], 30, 5), part(TREES, [6], 20)], [("eager_ops", 6, 10.0)]),
+        ([part(WORK, [3, 20], 40, 10, "iterator")], [("input_bound", 20, 4.0)]),
+        # A read that exposes only the collector leaves the finding to that.
+        ([part(READ, [5], 30, 30), part(Doing.COLLECTING, [6], 20)], []),
+        # Collections go with the work that sets them off.
+        ([part(TREES, [6], 30, 10), part(Doing.COLLECTING, [6], 10)], [("host_bound", 6, 4.0)]),
+    ],
+)
+def test_each_cause_gets_its_line_and_its_gain(parts, expected):
+    assert verdict(*parts) == expected
+
+
+def test_a_helper_is_entered_only_if_one_of_its_lines_holds_the_time():
+    assert verdict(part(WORK, [6, 20], 28, 5), part(WORK, [6, 21], 2))[0][1] == 20
+    assert verdict(*(part(WORK, [6, line], 10, 2) for line in (20, 21, 22)))[0][1] == 6
+
+
+def test_a_caller_is_named_with_its_costliest_statements():
+    [cause] = causes_in(profile(*(part(WORK, [6, 20 + n], 10 + n, 2) for n in range(3))))
+    assert cause.message.startswith("train.py:6, mostly at train.py:22 and train.py:21 and train")
+
+
+def test_each_statement_in_the_gain_gets_its_own_fix():
+    parts = part(TREES, [6], 30, 5), part(Doing.TRANSFER, [5], 20), part(TREES, [7], 10)
+    [cause] = causes_in(profile(*parts))
+    assert cause.message.startswith("train.py:6, with train.py:7, walks a large pytree for 40 ms")
+    assert "nnx.split" in cause.advice
+    assert "train.py:5, which copies data to the device for 20 ms. Copy the next" in cause.advice
+    assert 1 / cause.left == pytest.approx(12)
+
+
+@pytest.mark.parametrize("beside", [[], [part(WORK, [4], 0.001)]])
+def test_a_helper_that_does_many_things_is_one_cause_with_the_gain_of_them_all(beside):
+    plots = [part(WORK, [6, 20 + n], 10) for n in range(6)]
+    operations = [part(EAGER, [6, 30 + n], 15) for n in range(2)]
+    assert verdict(part(Doing.DISPATCH, [5], 10, 10), *plots, *operations, *beside) == [
+        ("host_bound", 6, 10)
+    ]
+
+
+def test_a_call_that_walks_a_tree_and_frees_its_arrays_gets_the_trees_fix():
+    [cause] = causes_in(profile(part(TREES, [6], 8, 2), part(WORK, [6], 10, 2)))
+    assert "nnx.split" in cause.advice
+
+
+def test_work_that_ends_during_the_burst_is_no_cause():
+    parts = part(Doing.DISPATCH, [5], 3, 3), part(WORK, [6], 9)
+    assert [cause.kind for cause in causes_in(profile(*parts))] == ["host_bound"]
+    assert list(causes_in(profile(*parts, work_until=15))) == []
+
+
+def test_further_reads_are_named_since_the_wait_would_move_to_them():
+    parts = part(READ, [5], 30, 30), part(READ, [7], 0.2), part(WORK, [8], 20)
+    [cause] = causes_in(profile(*parts))
+    assert cause.message == (
+        "train.py:5, with train.py:7, waits for a result in every step, and the device idles for "
+        "40% of the time."
+    )
+    # A script under `flax-profiling run` has no step.report.
+    assert cause.advice.startswith("Read it only every")
+
+
+@pytest.mark.parametrize(("loader", "explained"), [(20, True), (33, True), (90, False)])
+def test_a_loader_is_left_out_only_if_it_would_hide(loader, explained):
+    found = profile(part(READ, [5], 30, 30), part(WORK, [3], loader, loading="batches"))
+    assert explains_waits(found, list(causes_in(found))) == explained
+
+    run = Facts(samples_host=True).steps(40, 0.03, data=loader / 1000).fact("sampling")
+    assert "host" in run.judge.context.questions and not run.findings
+    told = {each.kind: each for each in run.stored("host", profile=found.to_json()).end()}
+    assert ("input_bound" not in told, told["host_sync"].where) == (explained, "train.py:5")
+    if not explained:
+        gain = pytest.approx((30 + loader) / 30)
+        assert (told["input_bound"].where, told["input_bound"].speedup) == ("train.py:3", gain)
+
+
+def gc_gain(every, pause, queue, seconds=0.01, in_other_steps=0.0):
+    """Steps of `seconds` on the device, with the host at most `queue` steps ahead."""
+    run, steps, pauses, host, done = Facts([GcPauses]), [], [], 0.0, [0.0] * queue
+    for step in range(1, 401):
+        host = max(host, done[-queue])
+        if length := in_other_steps if step % every else pause:
+            pauses.append([host := host + length, length])
+        done.append(max(host, done[-1]) + seconds)
+        before = [round((done[-1] - host) * 1e6)] * 4
+        steps.append({"step": step, "time": done[-1], "before_us": before, "seconds": seconds})
+    run.stored("holdups", pauses=pauses)
+    for step in steps:
+        run.fact("step", **step, data_wait_seconds=0)
+    return run.findings[-1].speedup if run.end() else None
+
+
+def test_collections_count_as_far_as_the_device_waits_for_them():
+    assert gc_gain(10, 0.03, queue=1) == pytest.approx(1.3, abs=0.01)
+    assert gc_gain(20, 0.15, queue=5) == pytest.approx(1.55, abs=0.03)
+    assert gc_gain(10, 0.03, queue=8) is None
+    assert gc_gain(100, 0.03, queue=1) is None
+    assert gc_gain(200, 2.0, queue=1) is None
+    assert gc_gain(10, 0.001, queue=1, seconds=0.0003) is None
+
+
+@pytest.mark.parametrize("short", [0.0001, 0.001, 0.002])
+def test_short_collections_that_the_queue_hides_do_not_hide_the_long_ones(short):
+    assert gc_gain(15, 0.1, queue=2, in_other_steps=short) == pytest.approx(1.6, abs=0.05)
+    assert gc_gain(15, short, queue=2, in_other_steps=short) is None
