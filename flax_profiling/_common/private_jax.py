@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 # The frame that holds a call's arguments. JAX 0.8 has them in the second.
 _JIT_FRAMES = ("cache_miss", "_python_pjit_helper")
+CALLER_OF_LISTENERS = "jax._src.monitoring"
 
 
 def _find(module: str, *names: str) -> Any:
@@ -60,12 +61,13 @@ class RawSession:
             if getattr(state, self._slot, None) is None:
                 setattr(state, self._slot, self)
 
-    def stop(self, locked: threading.Event) -> bytes:
+    def stop(self, locked: threading.Event, collect: bool = True) -> bytes:
         """From when `locked` is set, a `start_trace` waits for this stop and then works."""
         with self._state.lock:
             locked.set()
             try:
-                return self._session.stop()
+                # A session that is let go stops recording, and frees what it has.
+                return self._session.stop() if collect else b""
             finally:
                 self._session = None
                 if getattr(self._state, self._slot, None) is self:

@@ -29,6 +29,7 @@ _DROPPED = (
 class XplaneTracer:
     # The last stop in this process. No trace can start before it is over.
     _stopping: ClassVar["concurrent.futures.Future[bytes] | None"] = None
+    _session: private_jax.RawSession | None = None
     _no_events = (
         "On a GPU, check that CUPTI is installed and that no other profiler holds it, "
         "and take TPU-only keys out of options."
@@ -70,6 +71,13 @@ class XplaneTracer:
             stopping = self._stop_in_background(self._session)
             return functools.partial(self._save, stopping.result)
         return functools.partial(self._save, lambda: trace)
+
+    def discard(self) -> None:
+        """In place of `stop`, on any thread."""
+        if self._session is None:
+            self.stop()
+        else:
+            self._session.stop(threading.Event(), collect=False)
 
     def _stop_in_public(self) -> bytes:
         with self._folder as folder:

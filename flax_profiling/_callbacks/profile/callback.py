@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import jax
 
 from flax_profiling._callbacks.profile.delivery import Reporter
+from flax_profiling._callbacks.profile.limit import Limit
 from flax_profiling._callbacks.profile.schedule import Schedule
 from flax_profiling._callbacks.profile.triggers import connect_triggers
 from flax_profiling._callbacks.profile.windows import Windows
@@ -45,6 +46,8 @@ class ProfileCallback(Builtin):
     """
 
     _single = False
+    # For the window that `flax-profiling run` schedules unasked.
+    _limit: Limit | None = None
 
     def __init__(
         self,
@@ -101,6 +104,7 @@ class ProfileCallback(Builtin):
             tracer,
             self.reporters,
             self.strict,
+            self._limit,
         )
         connect_triggers(run, self._windows, self.schedule.num_steps, self.on_anomaly)
 

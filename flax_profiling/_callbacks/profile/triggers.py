@@ -38,6 +38,8 @@ def connect_triggers(run: Run, windows: Windows, num_steps: int, on_anomaly: boo
         # The time keeps two equal requests from being taken for one.
         engine.cluster.propose(topic, [steps, trigger, all_processes, run.now()])
 
+    windows.propose = ask
+
     def detect_slow_steps() -> None:
         if not any(isinstance(callback, Slowness) for callback in run.callbacks):
             run.add_callback(Slowness(run))

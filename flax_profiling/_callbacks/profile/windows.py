@@ -3,16 +3,19 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from flax_profiling._callbacks.profile.delivery import Delivery, Reporter
+from flax_profiling._callbacks.profile.limit import Limit
 from flax_profiling._callbacks.profile.schedule import Schedule, Window
 from flax_profiling._common.errors import ProfilerError, describe, logger
 from flax_profiling._engine.run import Run, internals_of
 from flax_profiling._tracers import pgle
 from flax_profiling._tracers.base import OWNER, Tracer
+from flax_profiling._tracers.xplane import XplaneTracer
 
 _ADVICE = "Training goes on, and later windows are still tried."
+_UNLIMITED = "To capture N steps whatever that takes, pass --profile-steps N."
 
 
 class Windows:
@@ -26,12 +29,18 @@ class Windows:
         tracer: Tracer,
         reporters: Sequence[Reporter],
         strict: bool,
+        limit: Limit | None,
     ) -> None:
         self._run = run
         self._schedule = schedule
         self._usually_records = all_processes or run.info.process_index == 0
         self._tracer = tracer
         self._strict = strict
+        self._limit = limit
+        self._end_watch: Callable[[], str] | None = None
+        self._dropped: tuple[Window, str] | None = None
+        # Brings an `ask` to every process.
+        self.propose: Callable[[int, str, bool], None] = self.ask
         self._delivery = Delivery(run, reporters, self._fail)
         self._scheduled: Window | None = None
         self._asked: deque[tuple[int, str, bool]] = deque()
@@ -94,6 +103,9 @@ class Windows:
                 run.completed_steps,
                 self._scheduled.first,
             )
+        if self._dropped:
+            self._fail(*self._dropped, _UNLIMITED)
+            self._dropped = None
 
     def _plan(self) -> None:
         self._start_step = start = self._run.completed_steps
@@ -173,6 +185,9 @@ class Windows:
             try:
                 self._tracer.start(self._name(window))
                 self._recording, self._began = True, time.time()
+                is_unasked = window.trigger == "schedule"
+                if self._limit and is_unasked and isinstance(self._tracer, XplaneTracer):
+                    self._end_watch = self._limit.watch(self._tracer.discard)
             except Exception as error:
                 self._fail(window, f"could not start: {describe(error)}", "")
             finally:
@@ -182,7 +197,13 @@ class Windows:
     def _stop(self, last: int) -> None:
         assert self._open is not None
         window, self._recording = self._open._replace(last=last), False
+        end_watch, self._end_watch, self._dropped = self._end_watch, None, None
         try:
+            if end_watch and (excess := end_watch()):
+                self._dropped = window, f"was dropped, since it took {excess}"
+                if window.last > window.first:
+                    self.propose(1, window.trigger, False)
+                return
             times = self._began, time.time()
             self._delivery.submit(self._name(window), window, times, self._tracer.stop())
         except Exception as error:
