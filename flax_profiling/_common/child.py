@@ -24,7 +24,9 @@ gc.disable()
 if hasattr(os, "nice"):
     os.nice({_NICENESS})
 request = json.load(sys.stdin)
-sys.path[:] = request["sys_path"]
+# A statistics.py beside the user's script must not take the standard library's place.
+standard = [p for p in sys.path if p.startswith(os.path.dirname(os.__file__))]
+sys.path[:] = [p for p in standard if "-packages" not in p] + request["sys_path"]
 from {__name__} import answer
 answer(request)
 """
