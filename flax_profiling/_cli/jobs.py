@@ -41,20 +41,24 @@ class _Job:
     values: dict[str, float] = field(default_factory=dict)
 
 
-def read_jobs(store: Store, options: argparse.Namespace) -> tuple[list[Row], dict[str, RunLog]]:
+def read_jobs(
+    store: Store, options: argparse.Namespace, *others: Store
+) -> tuple[list[Row], dict[str, RunLog]]:
     """The rows in the order asked for, and the log of each readable job by its name."""
     if options.descending and not options.sort:
         raise ValueError("--descending needs something to sort by. Add --sort TAG.")
     wanted = bool(options.metric or options.sort)
+    stores = [store, *others]
     with ThreadPoolExecutor(16 if store.remote else 1) as pool:
-        urls = (posixpath.join(store.url, folder) for folder in store.folders())
+        urls = (posixpath.join(each.url, folder) for each in stores for folder in each.folders())
         jobs = [job for job in pool.map(lambda url: _look(url, wanted), urls) if job]
         list(pool.map(_add_goodput, _affordable(jobs)))
     if not jobs:
         if job := enclosing_job(store):
             pointer = f"Use `summary {job}`, or `list {posixpath.dirname(job)}`."
             raise NotAJobError(f"{store.url} is one job, not a folder of jobs. {pointer}")
-        raise NotAJobError(f"{store.url} holds no job. Give the output_dir of a job that has run.")
+        where = " with ".join(each.url for each in stores)
+        raise NotAJobError(f"{where} holds no job. Give the output_dir of a job that has run.")
     logs = {job.row["name"]: job.log for job in jobs if job.log}
     return _arrange(jobs, options), logs
 

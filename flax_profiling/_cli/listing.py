@@ -12,7 +12,9 @@ _MAX_CONFIG_COLUMNS = 6
 
 
 def run(options: argparse.Namespace) -> int:
-    rows, _ = read_jobs(open_store(options.directory), options)
+    directories = options.usual_directories if options.directory is None else [options.directory]
+    store, *others = map(open_store, directories)
+    rows, _ = read_jobs(store, options, *others)
     if options.json:
         print_json(rows)
     else:

@@ -14,6 +14,8 @@ from flax_profiling._common.errors import describe
 
 # 1 is kept for a regression, so that CI never takes a wrong path for one.
 _ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
+# Many scripts keep their own output in runs/, and look there for what to resume.
+_RUNS = "flax_profiling_runs"
 _JOB = "a job folder, <output_dir>/<name>, local or gs://"
 _JOB_OR_DIR = "a job folder, <output_dir>/<name>, or a folder of jobs; local or gs://"
 
@@ -69,22 +71,27 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add("run", "run an unedited JAX script, and say how to make it faster", json=False)
     command.usage = "%(prog)s [--name N] [--output-dir D] [--step-function F] "
-    command.usage += "(SCRIPT | -m MODULE) [ARGS...]"
+    command.usage += "[--profile-steps N] (SCRIPT | -m MODULE) [ARGS...]"
     command.add_argument("--name", metavar="N", help="default: the script's name and the time")
-    command.add_argument("--output-dir", metavar="D", default="runs", help="default: runs")
+    command.add_argument("--output-dir", metavar="D", default=_RUNS, help=f"default: {_RUNS}")
     command.add_argument(
         "--step-function",
         metavar="F",
         help="the jitted step's name, or the file.py:LINE of its jit",
+    )
+    command.add_argument(
+        "--profile-steps",
+        type=_whole(0),
+        metavar="N",
+        help="capture N steps, or none with 0; default: up to 5, within limits of time and memory",
     )
     rest = argparse.REMAINDER
     command.add_argument("-m", dest="as_module", nargs=rest, help="a module, and its arguments")
     command.add_argument("script", metavar="SCRIPT", nargs=rest, help="and its arguments")
 
     command = add("list", "list the jobs in a folder, and how they differ", module="listing")
-    command.add_argument(
-        "directory", metavar="DIR", nargs="?", default="runs", help="default: runs"
-    )
+    command.add_argument("directory", metavar="DIR", nargs="?", help=f"default: runs and {_RUNS}")
+    command.set_defaults(usual_directories=["runs", _RUNS])
     _add_columns(command)
 
     command = add("watch", "follow a job live, through its restarts", json=False)

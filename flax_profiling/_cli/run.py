@@ -31,5 +31,5 @@ def run(given: argparse.Namespace) -> Callable[[], int]:
         if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
             raise OSError(f"Cannot write a job into {output_dir}. Give another --output-dir.")
     name = None if given.name is None else checks.job_name(given.name)
-    options = Options(target, is_module, name, output_dir, given.step_function)
+    options = Options(target, is_module, name, output_dir, given.step_function, given.profile_steps)
     return lambda: launch(options, arguments)

@@ -7,9 +7,26 @@ from types import FrameType
 from typing import Any
 
 from flax_profiling._callbacks.health.source import Line, users_lines
+from flax_profiling._common.frames import outwards
 from flax_profiling._script.returns import Returns
 
 _ASSIGNED = re.compile(r"\s*([\w.]+)\s*(?::[^=]+)?=[^=]")
+
+
+def identity_of(fun: Any) -> int:
+    try:
+        return hash(fun)  # Unlike its id, it is the same for each look-up of a method.
+    except Exception:
+        return id(fun)
+
+
+def flags_of(identity: int, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """What may decide whether a call takes a gradient."""
+    flags: list[Any] = [identity]
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) is bool or (type(value) is str and value.isalpha()):
+            flags.append(value)
+    return tuple(flags)
 
 
 class Function:
@@ -22,7 +39,7 @@ class Function:
         self.is_gradient = is_gradient
         self.returns = Returns(library)
         self.differentiates = is_gradient
-        # Whether it took a gradient when it was compiled for these flags.
+        # Whether it took a gradient with these flags. All that jit the same code share this.
         self.variants: dict[tuple[Any, ...], bool] = {}
         self.calls = 0
         # What JAX called it when it compiled it, as "jit(train_step)".
@@ -55,6 +72,17 @@ class Function:
 class Functions:
     def __init__(self) -> None:
         self.known: dict[tuple[str, Line, bool], Function] = {}
+        self._variants: dict[Any, dict[tuple[Any, ...], bool]] = {}
+        self._around_gradients: set[Any] = set()
+
+    def note_gradient(self, frame: FrameType) -> None:
+        self._around_gradients.update(each.f_code for each in outwards(frame))
+
+    def note_compile(self, function: Function, flags: tuple[Any, ...]) -> None:
+        """JAX traces a function once, and may have done so unseen, as in `jax.make_jaxpr`."""
+        variants = function.variants
+        was_unseen = function.code in self._around_gradients and not any(variants.values())
+        variants.setdefault(flags, was_unseen)
 
     def find(self, fun: Any, caller: FrameType, is_gradient: bool) -> Function | None:
         """None if no line of the user's led to it."""
@@ -70,6 +98,8 @@ class Functions:
             library = str(caller.f_globals.get("__name__"))
             code = getattr(inner, "__code__", None)
             self.known[key] = Function(name, lines[0], code, library, is_gradient)
+            if code is not None and not is_gradient:
+                self.known[key].variants = self._variants.setdefault((name, code), {})
         return self.known[key]
 
     def called(self) -> list[Function]:

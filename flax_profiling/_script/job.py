@@ -1,6 +1,7 @@
 """The script's job: when its run opens, with which callbacks, and what is said of it."""
 
 import contextlib
+import importlib
 import os
 import re
 import shlex
@@ -14,11 +15,12 @@ from flax_profiling._callbacks.goodput import GoodputCallback
 from flax_profiling._callbacks.health.callback import HealthCallback
 from flax_profiling._callbacks.metrics import MetricsCallback
 from flax_profiling._callbacks.profile.callback import ProfileCallback
+from flax_profiling._callbacks.profile.limit import Limit
 from flax_profiling._common.errors import BUG_ADVICE, describe
 from flax_profiling._engine.answer import answer
 from flax_profiling._engine.onlooker import Onlooker
 from flax_profiling._log import layout
-from flax_profiling._script import words
+from flax_profiling._script import imports, words
 from flax_profiling._script.functions import Function
 from flax_profiling._script.options import Options
 from flax_profiling._script.search import Choice, Search
@@ -29,11 +31,13 @@ from flax_profiling._storage.backends import open_store
 _JOIN_SECONDS, _LAST_JOIN_SECONDS = 1.0, 10.0
 # A script has no spans to tell its plotting or its downloads from a hang.
 _HANG_SECONDS = 300.0
-_LISTED = 5
+_LISTED = _CAPTURED = 5
 _JIT = re.compile(r"^jit\((.*)\)$")
 _MAX_SPANS = 1000
 # Fewer steps would not have shown their waste anyway.
 _SEARCHABLE_STEPS = 10
+# The run's threads would import these, from the script's path and perhaps across its fork.
+_IMPORTED_LATE = ("google_crc32c", "tensorboardX.proto.event_pb2", "tensorboardX.summary")
 
 
 class ScriptJob:
@@ -59,7 +63,9 @@ class ScriptJob:
             return True
         began = self._now()
         patience = _LAST_JOIN_SECONDS if patiently else 0.0 if self._run else _JOIN_SECONDS
-        run = self._run = self._run or self._new_run()
+        if (run := self._run) is None:
+            with imports.apart():
+                run = self._run = self._new_run()
         if not run.is_agreed(patience):
             return False
         run.__enter__()
@@ -74,11 +80,14 @@ class ScriptJob:
     def start(self, choice: Choice, steps: list[Any], is_over: bool) -> Onlooker:
         run = self._run
         assert run is not None
-        if not is_over:
-            first = len(steps) if self._may_trace else None
-            self._profiler = ProfileCallback(skip_first=first)
-            run.add_callback(self._profiler)
         functions = list(dict.fromkeys(choice[:2]))
+        if not is_over:
+            wanted = self._options.profile_steps
+            first = len(steps) if self._may_trace and wanted != 0 else None
+            self._profiler = ProfileCallback(skip_first=first, num_steps=wanted or _CAPTURED)
+            if wanted is None:
+                self._profiler._limit = Limit([each.program for each in functions])
+            run.add_callback(self._profiler)
         repeats = choice.first.calls > choice.last.calls + 1
         run.record(
             "step_function",
@@ -128,6 +137,9 @@ class ScriptJob:
         ]
         if listed:
             message += f" It called {'; '.join(listed)}."
+        elif wanted is None:
+            message += " It called nothing that it had jitted or differentiated, in this process."
+            advice = "Child processes are not observed, so start the one that trains this way."
         if self._run and self.open(patiently=True):
             self._run.start([])
             # Or a scan that does all the training would count as start-up.
@@ -183,6 +195,10 @@ class ScriptJob:
 
     def _new_run(self) -> Onlooker:
         options = self._options
+        for module in _IMPORTED_LATE:
+            with contextlib.suppress(Exception):  # The sink will report it.
+                importlib.import_module(module)
+        open_store(options.output_dir)  # For a bucket, this imports the client.
         stem = os.path.basename(options.target.rstrip("/")).removesuffix(".py")[:40]
         stem = stem if stem.isprintable() and stem.strip(".") and "\\" not in stem else "run"
         name = options.name or f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"

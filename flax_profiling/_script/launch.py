@@ -16,69 +16,39 @@ from collections.abc import Callable, Sequence
 from types import ModuleType, TracebackType
 from typing import Any
 
-from flax_profiling._script import words
+from flax_profiling._script import imports
+from flax_profiling._script.attachment import Attachment
 from flax_profiling._script.options import Options
 
-_TRAINING_CODE = frozenset(
-    f"flax_profiling.{part}" for part in ("_engine", "_callbacks", "_sinks", "_trainer")
-)
 # Python empties a module that nothing refers to.
 _replaced: list[ModuleType] = []
 
 
 def launch(options: Options, arguments: Sequence[str]) -> int:
     """Raises what the script raises. The interpreter then ends as it would have."""
-    endings: list[Callable[[BaseException | None], None]] = []
-
-    def observe() -> None:
-        try:
-            from flax_profiling._script.observer import Observer
-            from flax_profiling._script.patches import install
-
-            observer = Observer(options)
-            install(observer)
-            endings.append(observer.end)
-        except Exception as error:
-            words.say_fault(error)
-            endings.append(lambda _: None)
-
-    def on_import() -> None:
-        if _TRAINING_CODE.isdisjoint(sys.modules):
-            observe()
-        else:  # It is this library that imports JAX, for the script.
-            words.say("The script uses flax_profiling itself, and is left to it.")
-            words.release_logger()
-            endings.append(lambda _: None)
-
-    def end(error: BaseException | None) -> None:
-        if os.getpid() != process:
-            return
-        if endings:
-            endings[0](error)
-        else:
-            words.say("The script did not import JAX, so there is nothing to report.")
-
-    process = os.getpid()
-    words.take_logger()
+    attachment = Attachment(options)
     if "jax" in sys.modules:
-        observe()
+        attachment.observe()
     else:
-        sys.meta_path.insert(0, _AfterImport("jax", on_import))
+        sys.meta_path.insert(0, _AfterImport("jax", attachment.on_import))
     try:
         _run_as_main(options, arguments)
     except BaseException as error:
         _drop_own_frames(error)
-        end(None if isinstance(error, SystemExit) and error.code in (None, 0) else error)
+        is_success = isinstance(error, SystemExit) and error.code in (None, 0)
+        attachment.end(None if is_success else error)
         if not isinstance(error, SystemExit):
             _print_from(error.__traceback__)
         raise
-    end(None)
+    attachment.end(None)
     return 0
 
 
 def _run_as_main(options: Options, arguments: Sequence[str]) -> None:
     main = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    if sys.version_info < (3, 14):  # From then on, an empty one would hide the script's.
+        vars(main)["__annotations__"] = {}
+    vars(main)["__builtins__"] = builtins
     _replaced.append(sys.modules["__main__"])
     sys.modules["__main__"] = main
     target, path = options.target, os.path.join(os.getcwd(), options.target)
@@ -90,16 +60,20 @@ def _run_as_main(options: Options, arguments: Sequence[str]) -> None:
         del sys.path[0]
     if options.is_module:
         sys.path[:0] = [] if sys.flags.safe_path else [os.getcwd()]
+        imports.make_way()
         run_module(target)
     elif pkgutil.get_importer(path) is not None:
         sys.path.insert(0, path)
+        imports.make_way()
         run_module("__main__", False)
     else:
         sys.path[:0] = [] if sys.flags.safe_path else [os.path.dirname(os.path.realpath(path))]
         loader = importlib.machinery.SourceFileLoader("__main__", path)
         vars(main).update(__file__=path, __cached__=None, __loader__=loader)
         with io.open_code(path) as file:
-            code = compile(file.read(), path, "exec", dont_inherit=True)
+            code = pkgutil.read_code(file) if path.endswith(".pyc") else None
+            code = code or compile(file.read(), path, "exec", dont_inherit=True)
+        imports.make_way()
         exec(code, vars(main))
 
 

@@ -4,16 +4,15 @@ Every method is called from inside the script's own calls, so none lets a fault 
 """
 
 import contextlib
-import signal
+import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from flax_profiling._engine import environment, onlooker
-from flax_profiling._script import words
-from flax_profiling._script.functions import Function, Functions
+from flax_profiling._script import imports, signals, words
+from flax_profiling._script.functions import Function, Functions, flags_of
 from flax_profiling._script.job import ScriptJob
 from flax_profiling._script.options import Options
 from flax_profiling._script.search import Choice, Search
@@ -61,6 +60,7 @@ class Observer:
 
     def note_gradient(self) -> None:
         self._counts.gradients += 1
+        self._functions.note_gradient(sys._getframe(1))
 
     def hear(self, event: str, *_: Any, **details: Any) -> None:
         """For JAX's monitoring events."""
@@ -78,7 +78,7 @@ class Observer:
                 self._job.give_up_traces()
 
     @contextlib.contextmanager
-    def tracing(self, function: Function) -> Iterator[None]:
+    def tracing(self, function: Function, flags: tuple[Any, ...]) -> Iterator[None]:
         counts = self._counts
         depth, gradients = counts.depth, counts.gradients
         compiles = counts.compiles
@@ -87,26 +87,24 @@ class Observer:
             yield
         finally:
             counts.depth = depth
-            function.differentiates |= counts.gradients != gradients
+            if counts.gradients != gradients:
+                function.differentiates = function.variants[flags] = True
             if counts.compiles != compiles:
                 function.program = counts.compiled
 
     def before(self, function: Function, identity: int, args: Any, kwargs: Any) -> Began:
-        counts, began, flags = self._counts, None, [identity]
+        counts, began, flags = self._counts, None, flags_of(identity, args, kwargs)
         depth = counts.depth
         if not depth and self._is_on:
             try:
-                for value in (*args, *kwargs.values()) if kwargs else args:
-                    if type(value) is bool or (type(value) is str and value.isalpha()):
-                        flags.append(value)  # type: ignore[arg-type]
                 if self._stepper is None:
                     began = self._look(function, (args, kwargs))
-                if self._stepper is not None and self._stepper.before(function, tuple(flags)):
+                if self._stepper is not None and self._stepper.before(function, flags):
                     began = 0.0
             except Exception as error:
                 self._fault(error)
         counts.depth = depth + 1
-        return function, tuple(flags), depth, counts.gradients, counts.compiles, began
+        return function, flags, depth, counts.gradients, counts.compiles, began
 
     def after(self, call: Began, result: Any) -> None:
         function, flags, depth, gradients, compiles, began = call
@@ -115,11 +113,15 @@ class Observer:
         if counts.gradients != gradients and not function.is_gradient:
             function.differentiates = function.variants[flags] = True
         if counts.compiles != compiles and not (depth or function.is_gradient):
-            function.variants.setdefault(flags, False)
+            self._functions.note_compile(function, flags)
             function.program = counts.compiled
+        if not function.differentiates:
+            function.differentiates = function.variants.get(flags, False)
         if depth or function.is_gradient:
             # JAX does not trace a function again for each of its callers.
             counts.gradients += function.differentiates
+            if function.differentiates and self._search:
+                self._functions.note_gradient(sys._getframe(1))
         if began is not None and self._is_on:
             try:
                 if self._stepper is not None:
@@ -143,13 +145,15 @@ class Observer:
         was_on, self._is_on = self._is_on, False
         if not was_on:
             return
-        with self._guarded(), self._lock:
+        with self._guarded(), self._lock, imports.apart():
             search = self._search
             self._choice = self._choice or (search.best() if search else None)
             if search and self._choice and self._job.open(patiently=True):
                 self._start(search, self._choice, is_over=True)
             elif search and error is None:
                 self._job.note_no_step(self._functions.called(), search)
+            elif search and not self._choice:
+                words.say("No step was recorded, since the script failed before one was found.")
             if self._stepper:
                 self._stepper.tell_of_others(self._functions.called())
             self._job.close(error)
@@ -185,6 +189,7 @@ class Observer:
                 self._is_on = False
                 self._job.discard()
         words.release_logger()
+        signals.switch_off()
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -194,16 +199,7 @@ class Observer:
             self._fault(error)
 
     def _fault(self, error: Exception) -> None:
-        if _is_from_a_signal(error):
-            raise error
         self._is_on = False
         words.say_fault(error)
         with contextlib.suppress(Exception):
             self._job.abandon(error)
-
-
-def _is_from_a_signal(error: Exception) -> bool:
-    """A handler of the script's, as for an alarm, runs wherever the main thread happens to be."""
-    handlers: list[Callable[..., Any] | Any] = [signal.getsignal(n) for n in signal.valid_signals()]
-    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -12,3 +12,5 @@ class Options:
     name: str | None
     output_dir: str
     step_function: str | None
+    # None if the user did not say.
+    profile_steps: int | None

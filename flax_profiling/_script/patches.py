@@ -1,6 +1,5 @@
 """The wrappers on JAX's public names. `nnx.jit` and `eqx.filter_jit` call `jax.jit` themselves."""
 
-import contextlib
 import functools
 import os
 import sys
@@ -10,13 +9,13 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-from flax_profiling._script.functions import Function
+from flax_profiling._script.functions import Function, flags_of, identity_of
 from flax_profiling._script.observer import Observer
-from flax_profiling._script.proxy import stand_in
+from flax_profiling._script.proxy import behind, hide_frame, stand_in
 
 # What these jit for themselves is never a step, and stays as fast as it was.
 _LEFT_ALONE = frozenset({"jax", "jaxlib", "optax", "orbax", "flax_profiling"})
-_STAGES = ("trace", "lower", "compile")
+_STAGES = ("trace", "lower", "compile", "eval_shape")
 
 
 def install(observer: Observer) -> None:
@@ -24,6 +23,7 @@ def install(observer: Observer) -> None:
     source_info_util.register_exclusion(os.path.dirname(__file__))
     for name in ("jit", "pmap", "grad", "value_and_grad"):
         setattr(jax, name, _transform(getattr(jax, name), observer, is_gradient="grad" in name))
+    jax.eval_shape = _given_the_real_one(jax.eval_shape)
     jax.vjp = _after(observer.note_gradient, jax.vjp)
     jax.distributed.shutdown = _after(lambda: observer.end(None), jax.distributed.shutdown)
     for name in ("start_trace", "trace", "ProfileSession"):
@@ -35,11 +35,6 @@ def install(observer: Observer) -> None:
     jax.monitoring.register_event_listener(observer.hear)
     jax.monitoring.register_event_duration_secs_listener(observer.hear)
     os.register_at_fork(after_in_child=observer.switch_off)
-
-
-def _hide_frame(error: BaseException) -> None:
-    """A bare `raise` does not add the frame again."""
-    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
 
 
 def _in_place_of(original: Any, call: Callable[..., Any]) -> Any:
@@ -60,7 +55,22 @@ def _after(action: Callable[[], object], original: Any) -> Any:
         try:
             return original(*args, **kwargs)
         except BaseException as error:
-            _hide_frame(error)
+            hide_frame(error)
+            raise
+
+    return _in_place_of(original, call)
+
+
+def _given_the_real_one(original: Any) -> Any:
+    """For where JAX asks for a jitted function's exact type. A test looks for such places."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not args and "fun" in kwargs:
+            kwargs["fun"] = behind(kwargs["fun"])
+        try:
+            return original(*map(behind, args[:1]), *args[1:], **kwargs)
+        except BaseException as error:
+            hide_frame(error)
             raise
 
     return _in_place_of(original, call)
@@ -71,7 +81,7 @@ def _transform(original: Any, observer: Observer, is_gradient: bool) -> Any:
         try:
             made = original(*args, **options)
         except BaseException as error:
-            _hide_frame(error)
+            hide_frame(error)
             raise
         fun = args[0] if args else options.get("fun", options.get("f"))
         if fun is None:  # As a decorator with options.
@@ -83,10 +93,7 @@ def _transform(original: Any, observer: Observer, is_gradient: bool) -> Any:
         function = observer.function(fun, caller, is_gradient)
         if function is None:
             return made
-        identity = id(fun)
-        with contextlib.suppress(Exception):
-            identity = hash(fun)  # Unlike its id, it is the same for each look-up of a method.
-        return stand_in(made, functools.partial(_members, observer, function, identity))
+        return stand_in(made, functools.partial(_members, observer, function, identity_of(fun)))
 
     return _in_place_of(original, transform)
 
@@ -96,27 +103,33 @@ def _members(observer: Observer, function: Function, identity: int, inner: Any) 
     before, after, failed = observer.before, observer.after, observer.failed
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        began = before(function, identity, args, kwargs)
+        began = None
         try:
+            began = before(function, identity, args, kwargs)
             result = inner(*args, **kwargs)
+            after(began, result)
         except BaseException as error:
-            failed(began)
-            _hide_frame(error)
+            if began:
+                failed(began)
+            hide_frame(error)
             raise
-        after(began, result)
         return result
 
-    def staging(method: Callable[..., Any]) -> Any:
+    def staging(name: str) -> Any:
+        method = getattr(inner, name)
+
         def stage(*args: Any, **kwargs: Any) -> Any:
             try:
-                with observer.tracing(function):
+                with observer.tracing(function, flags_of(identity, args, kwargs)):
                     made = method(*args, **kwargs)
             except BaseException as error:
-                _hide_frame(error)
+                hide_frame(error)
                 raise
+            if name == "eval_shape":
+                return made
             return stand_in(made, functools.partial(_members, observer, function, identity))
 
         return stand_in(method, lambda _: {"__call__": stage})
 
-    members = {name: staging(getattr(inner, name)) for name in _STAGES if hasattr(inner, name)}
+    members = {name: staging(name) for name in _STAGES if hasattr(inner, name)}
     return members | {"__call__": call} if callable(inner) else members

@@ -1,6 +1,7 @@
 """Stands in for an object of JAX's, and differs from it only in the members that it is given."""
 
 import copy
+import functools
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -14,11 +15,29 @@ Members = Callable[[Any], dict[str, Any]]
 
 def stand_in(inner: Any, members: Members) -> Any:
     replaced = members(inner)
-    proxy = object.__new__(_CallableProxy if "__call__" in replaced else _Proxy)
+    kind: Any = type(inner)
+    proxy: Any = object.__new__(_named_as(kind, "__call__" in replaced))
     object.__setattr__(proxy, "parts", (inner, replaced, members))
     if "__call__" in replaced:
         object.__setattr__(proxy, "__call__", replaced["__call__"])
     return proxy
+
+
+def behind(value: Any) -> Any:
+    """JAX's own object, if `value` stands in for one."""
+    return _own(value, "parts")[0] if issubclass(type(value), _Proxy) else value
+
+
+def hide_frame(error: BaseException) -> None:
+    """For the frame that has caught it. A bare `raise` does not add the frame again."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+
+
+@functools.cache
+def _named_as(kind: type, is_callable: bool) -> type:
+    """Chex knows a jitted function by the name of its type, and Python's errors give that name."""
+    members = {"__slots__": (), "__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return type(kind.__name__, (_CallableProxy if is_callable else _Proxy,), members)
 
 
 class _Proxy:

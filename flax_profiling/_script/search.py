@@ -5,6 +5,7 @@ that applies them. Either sign alone also fits an eval, a sampler or an environm
 only after a wait for something better.
 """
 
+import functools
 import sys
 import weakref
 from collections import Counter
@@ -80,9 +81,17 @@ class Search:
         self._evidence: dict[Function, _Evidence] = {}
         # By an array's id: the array, the function that returned it, and its path if a scalar.
         self._origins: dict[int, tuple[Any, Function, Any]] = {}
-        self._completions = Completions(self._finished, lambda item, error: None)
-        self.close = self._completions.close
         self.expects_gradient = False
+
+    @functools.cached_property
+    def _completions(self) -> Completions:
+        """No thread starts before JAX's own have, so a script may fork until then."""
+        now = self._now
+        # A method of ours would put the calls' arrays in a reference cycle.
+        return Completions(lambda call: setattr(call, "done", now()), lambda item, error: None)
+
+    def close(self) -> None:
+        self._completions.close()
 
     def before(self, function: Function, arguments: Any) -> Choice | None:
         """Looks at the inputs of a call that is about to be made."""
@@ -179,9 +188,6 @@ class Search:
         if function.calls < _MICRO_STEPS or function.differentiates:
             return False
         return self._wanted is not None or not self._evidence[function].carried_bytes
-
-    def _finished(self, call: Call) -> None:
-        call.done = self._now()
 
     def _origin(self, leaf: Any) -> tuple[Function, Any] | None:
         found = self._origins.get(id(leaf))

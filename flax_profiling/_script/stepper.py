@@ -102,6 +102,14 @@ class Stepper:
                     f"{function} also takes a gradient. Its {function.calls:,} calls are not "
                     f"steps; to count them, pass --step-function {function.line}."
                 )
+        if not self._run.completed_steps:
+            self._run.report_finding(
+                "no_step",
+                f"No step was recorded: {self._choice.first} was chosen, but no call of it was "
+                "seen to train and to end.",
+                advice=f"To count every call, pass --step-function {self._choice.first.line}.",
+                key="",
+            )
         if self._missed:
             words.say(f"{self._missed:,} calls of the step on other threads were not counted.")
 

@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 
     @property
     def job(self):
-        (folder,) = (self.folder / "runs").iterdir()
+        (folder,) = self.folder.glob("*runs/*")
         return fp.load_job(folder)
 
     @property
@@ -117,7 +117,10 @@ def test_linen_with_an_eval_and_its_own_checkpoints(forked, tmp_path):
     assert summary["status"] == "finished"
     assert all(seconds[name] > 0 for name in ("checkpoint_save", "checkpoint_restore", "eval"))
     assert len(summary["captures"]) == 1
-    assert f"flax-profiling report {tmp_path}/ours/runs/linen_with_orbax-" in outcome.err
+    assert (
+        f"flax-profiling report {tmp_path}/ours/flax_profiling_runs/linen_with_orbax-"
+        in outcome.err
+    )
 
 
 @pytest.mark.parametrize(("how", "metrics"), [("direct", []), ("cached", ["loss"])])
@@ -198,6 +201,9 @@ def test_a_script_that_looks_around_sees_nothing(tmp_path):
     ("loop", "function"),
     [
         ("compiled_ahead", "update"),
+        ("lowered_first", "update"),
+        ("traced_unseen", "update"),
+        ("eval_lowered_too", "either"),
         ("eager_optimizer", "gradient"),
         ("jitted_in_the_loop", "update"),
         ("gradient_by_hand", "by_hand"),
@@ -206,7 +212,9 @@ def test_a_script_that_looks_around_sees_nothing(tmp_path):
     ],
 )
 def test_other_loops(forked, tmp_path, loop, function):
-    assert_steps(observed(forked, tmp_path, "other_loops.py", loop), 7, function)
+    outcome = observed(forked, tmp_path, "other_loops.py", loop)
+    assert_steps(outcome, 7, function)
+    assert ("no gradient was seen" in outcome.err) == (loop == "gradient_by_hand")
 
 
 def test_a_second_phase_is_named_and_can_be_chosen(forked, tmp_path):
@@ -216,7 +224,7 @@ def test_a_second_phase_is_named_and_can_be_chosen(forked, tmp_path):
     options = ["--name", "job", "--step-function", line.split()[0].rstrip(".")]
     second = forked(["run", *options, SCRIPTS / "other_loops.py", "two_phases"], first.folder)
     assert "There is a job job already, so this is job-2." in second.err
-    shutil.rmtree(first.folder / "runs/job")
+    shutil.rmtree(first.folder / "flax_profiling_runs/job")
     assert_steps(second, 7, "finetune")
 
 
@@ -291,5 +299,6 @@ def test_mistakes_are_refused_before_the_script_begins(tmp_path):
     assert "Name what to run" in refusal("run")
     assert "Name what to run" in refusal("run", "-m")
     assert "Leave out the interpreter" in refusal("run", "python", script)
+    assert "a whole number from 0" in refusal("run", "--profile-steps", "-1", script)
     assert "cannot name a folder" in refusal("run", "--name", "a/b", script)
     assert "Give another --output-dir" in refusal("run", "--output-dir", script / "runs", script)

@@ -3,11 +3,15 @@
 import copy
 import functools
 import inspect
+import logging
 import multiprocessing
 import os
 import pickle
 import random
 import sys
+import threading
+import typing
+import warnings
 import weakref
 
 import cloudpickle
@@ -20,6 +24,9 @@ from jax import jit
 print(sys.argv, sys.path[0], __name__, __file__, __spec__ and __spec__.name, __package__)
 print(sorted(name for name in globals() if name.startswith("__")), sys.stdout.errors)
 print(sys.modules["__main__"].__dict__ is globals(), type(jax.__loader__), len(sys.meta_path))
+RATE: float = 0.1
+print(typing.get_type_hints(sys.modules["__main__"]))
+environment = dict(os.environ)
 random.seed(0)
 np.random.seed(0)
 
@@ -48,7 +55,9 @@ for number in range(14):
         trainer.step(params, x, y, train=False)
     if number == 8:
         jax.eval_shape(lambda params: trainer.step(params, x, y, train=True), params)
-print(random.random(), np.random.rand())
+print(random.random(), np.random.rand(), dict(os.environ) == environment, warnings.filters)
+print(logging.root.handlers, logging.root.level, sys.path, len(sys.meta_path))
+print([thread.name for thread in threading.enumerate()], threading.active_count())
 
 function = jax.jit(toy.loss_of)
 function.note = "kept"
@@ -64,6 +73,11 @@ for copied in (copy.deepcopy(function), pickle.loads(cloudpickle.dumps(function)
     print(copied(params, x, y), b"flax_profiling" in cloudpickle.dumps(copied))
 print(pickle.loads(cloudpickle.dumps(jax.grad(lambda x: x * x)))(2.0))
 print([pickle.loads(pickle.dumps(each)) is each for each in (doubled, jit, jax.grad)])
+print(type(function), type(compiled), type(jax.grad(abs)))
+chosen = jax.jit(lambda x, twice: x.repeat(2) if twice else x, static_argnames="twice")
+print(jax.eval_shape(chosen, x, twice=True), jax.eval_shape(fun=chosen, x=x, twice=False))
+split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ["data"]), jax.P("data"))
+print(jax.eval_shape(jax.jit(lambda: x, out_shardings=split)).sharding)
 function.clear_cache()
 
 sys.stdout.flush()

@@ -21,6 +21,28 @@ def compiled_ahead():
     train(jax.jit(toy.update).lower(toy.weights(), *next(toy.batches(1))).compile())
 
 
+def lowered_first():
+    step = jax.jit(toy.update)
+    step.lower(toy.weights(), *next(toy.batches(1))).as_text()
+    train(step)
+
+
+def traced_unseen():
+    jax.make_jaxpr(toy.update)(toy.weights(), *next(toy.batches(1)))
+    train(jax.jit(toy.update))
+
+
+def eval_lowered_too():
+    def either(params, x, y, trains):
+        return toy.update(params, x, y) if trains else (params, toy.loss_of(params, x, y))
+
+    step, example = jax.jit(either, static_argnums=3), (toy.weights(), *next(toy.batches(1)))
+    for trains in (True, False):
+        step.lower(*example, trains)
+    step(*example, False)
+    step(train(lambda *inputs: step(*inputs, True)), *example[1:], False)
+
+
 def eager_optimizer():
     gradient = jax.jit(jax.value_and_grad(toy.loss_of))
 
