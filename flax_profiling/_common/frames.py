@@ -4,13 +4,37 @@ If such a read is interrupted, a thread that starts or ends hangs the process, a
 the frame being read crashes it.
 """
 
+import contextlib
+import ctypes
 import inspect
+import operator
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CellType, FrameType
 from typing import Any
 
 from flax_profiling._common.uninterrupted import uninterrupted
+
+
+class _InterpreterFrame(ctypes.Structure):
+    """The same in Python 3.11 and 3.12, whose layouts no longer change."""
+
+    _fields_ = (
+        ("links", ctypes.c_void_p * 8),
+        ("state", ctypes.c_int * 2),
+        ("slots", ctypes.py_object * (1 << 24)),
+    )
+
+
+class _FrameObject(ctypes.Structure):
+    _fields_ = (
+        ("object", ctypes.c_char * object.__basicsize__),
+        ("back", ctypes.c_void_p),
+        ("frame", ctypes.POINTER(_InterpreterFrame)),
+    )
+
+
+_SLOTS = operator.attrgetter("frame.contents.slots")
 
 
 def top_frames() -> dict[int, FrameType]:
@@ -26,10 +50,20 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
-    variables = uninterrupted(getattr, frame, "f_locals")
-    copy = dict(variables)
-    # Before Python 3.13 the frame keeps this snapshot, and with it the state of that moment.
-    is_snapshot = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict
-    if is_snapshot and frame.f_trace is None:
-        variables.clear()
-    return copy
+    """A copy of a function's variables, which leaves the frame as it was."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return {}
+    if sys.version_info >= (3, 13):
+        return dict(frame.f_locals)
+    # Here `f_locals` would rewrite the dict that `locals()` gave the user, and keep the values
+    # alive in it. So they are read from the frame's slots, as `f_locals` itself does.
+    cells, found = code.co_cellvars + code.co_freevars, {}
+    head = _FrameObject.from_address(id(frame))
+    for index, name in enumerate(dict.fromkeys(code.co_varnames + cells)):
+        with contextlib.suppress(ValueError):  # It has no value now.
+            # The slots move when the function returns, so one call both finds and reads them.
+            value = uninterrupted(next, map(operator.getitem, map(_SLOTS, [head]), [index]))
+            is_cell = name in cells and type(value) is CellType
+            found[name] = value.cell_contents if is_cell else value
+    return found

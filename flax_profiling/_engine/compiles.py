@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._engine.arguments import Arguments
 
 _STAGES = {
@@ -58,19 +59,25 @@ class CompileListener:
                 name = str(details.get("fun_name", ""))
                 act(_STAGES[event], name[4:-1] if name.startswith("jit(") else name)
             except Exception as error:  # It would surface in the user's jit call.
+                pass_on_interrupt(error)
                 self._on_error("The compile listener", error)
 
     def _began(self, stage: str, function: str) -> None:
-        self._depth += 1
-        if self._depth == 1:
+        if not self._depth:
             previous, ended = self._last
             joined = _FOLLOWS.get(stage) == previous and self._now() - ended < _MAX_GAP_SECONDS
-            self._begin("compile", ended if joined else None)
+            # First, since JAX announces no end if a signal's exception comes from here.
             self._details = {}
-            if stage == "compile":
-                self._details = self._arguments.describe(function)
+            try:
+                if stage == "compile":
+                    self._details = self._arguments.describe(function)
+            except Exception as error:
+                pass_on_interrupt(error)
+                self._on_error("The compile listener", error)
+            self._begin("compile", ended if joined else None)
+        self._depth += 1
 
     def _ended(self, stage: str, function: str) -> None:
-        if self._depth == 1:
+        depth, self._depth = self._depth, max(0, self._depth - 1)
+        if depth == 1:
             self._last = (stage, self._end(function=function, stage=stage, **self._details))
-        self._depth = max(0, self._depth - 1)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._common.uninterrupted import uninterrupted
 from flax_profiling._common.worker import spawn
 from flax_profiling._engine.arrays import on_its_device
@@ -133,6 +134,7 @@ class StateMarker:
             self._needed = self.in_use = True
             marker = on_its_device(flax_profiling_marker, leaf.addressable_data(0))
         except Exception as error:
+            pass_on_interrupt(error)
             self._failures += 1
             self._on_error(error)
             return metrics

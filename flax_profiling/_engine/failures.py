@@ -1,6 +1,5 @@
 """Remembers a step that failed on the device, which raises nothing until a result is read."""
 
-import contextlib
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import jax
 
 from flax_profiling._common.errors import describe
+from flax_profiling._common.signals import ignoring_errors
 from flax_profiling._engine.completion import all_ready, wait_for
 from flax_profiling._engine.findings import Findings
 
@@ -38,7 +38,7 @@ class DeviceFailure:
 
     def check_state(self, step: int, state: Any) -> None:
         """For a loop whose metrics do not come from the device. It waits for nothing."""
-        with contextlib.suppress(Exception):  # A state that is no pytree.
+        with ignoring_errors():  # A state that is no pytree.
             leaves = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
             if error := error_in(leaf for leaf in leaves if all_ready([leaf])):
                 self.add(step, error)

@@ -8,6 +8,7 @@ from jax.experimental.multihost_utils import reached_preemption_sync_point
 
 from flax_profiling._common import private_jax
 from flax_profiling._common.errors import logger
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._common.worker import Ticker
 from flax_profiling._engine import sigterm
 
@@ -75,7 +76,8 @@ class Preemption:
         Preemption._last_id = step
         try:
             return reached_preemption_sync_point(step)
-        except RuntimeError:
+        except RuntimeError as error:
+            pass_on_interrupt(error)
             self.synced = False
             return False
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from flax_profiling._common.errors import describe
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._engine import arrays
 from flax_profiling._engine.media.values import Media, kind_of
 from flax_profiling._engine.metric_problems import Problems
@@ -137,9 +138,14 @@ class Snapshots:
             try:
                 visit(key, value, depth, in_tree)
             except Exception as error:
+                pass_on_interrupt(error)
                 self._problems.reject(key or "(all)", f"cannot be read ({describe(error)})")
 
-        guarded("", metrics, 0, False)
+        try:
+            guarded("", metrics, 0, False)
+        finally:
+            # The two functions refer to each other, and that cycle would keep the arrays.
+            guarded = None  # type: ignore[assignment]
         if len(values) > MANY_METRICS:
             self._problems.too_many(len(values), MANY_METRICS)
         return Snapshot(tuple(keys), values, deferred)
@@ -180,5 +186,6 @@ def _frozen(value: Any) -> Any:
 def _try_to_copy(array: jax.Array) -> jax.Array:
     try:
         return arrays.copied(array)
-    except Exception:
+    except Exception as error:
+        pass_on_interrupt(error)
         return array  # If it cannot be read either, that is reported.

@@ -1,11 +1,13 @@
 """Follows dispatched steps until the device has finished them, and hands them to the recorder."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 from flax_profiling._common.errors import describe
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._engine.callback import Step
 from flax_profiling._engine.completion import Completions, StateMarker
 from flax_profiling._engine.recorder import Recorder
@@ -30,6 +32,7 @@ class Steps:
         self._completions = Completions(self._finish, self._failed)
         self._peer_failure = peer_failure
         self._give_up_at = math.inf
+        self._pid = os.getpid()
         self.close = self._completions.close
         # The latest step that finished, and when. One thread at a time finishes steps.
         self.done: int | None = None
@@ -42,7 +45,8 @@ class Steps:
     def drain(self, timeout: float = math.inf) -> bool:
         """Waits for the pending steps. False after `timeout`, or soon after a peer has failed."""
         deadline = time.monotonic() + timeout
-        while self.pending:
+        # A forked child has no thread that would finish them.
+        while self.pending and os.getpid() == self._pid:
             now = time.monotonic()
             if self._peer_failure():
                 self._give_up_at = min(self._give_up_at, now + PATIENCE_AFTER_ERROR_SECONDS)
@@ -57,6 +61,7 @@ class Steps:
         try:
             snapshot, arrays = recorder.snapshots.of_step(step.number, step.metrics, step.updates)
         except Exception as error:
+            pass_on_interrupt(error)
             recorder.findings.internal_error("Reading a step's metrics", error)
             snapshot, arrays = _NO_VALUES, []
         if self._marker.in_use or not arrays:

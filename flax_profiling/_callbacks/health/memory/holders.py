@@ -1,6 +1,5 @@
 """Finds what piles up: JAX's arrays by shape, and the user's containers by name."""
 
-import contextlib
 import itertools
 import math
 import sys
@@ -13,6 +12,7 @@ import jax
 
 from flax_profiling._callbacks.health import source
 from flax_profiling._common.frames import locals_of, outwards
+from flax_profiling._common.signals import ignoring_errors
 
 _CONTAINERS = (list, dict, set, deque)
 _MAX_OBJECTS = 5000
@@ -65,7 +65,7 @@ def containers(frame: types.FrameType) -> dict[int, Container]:
             continue
         seen.add(id(value))
         # Another thread may change it, and an object of the user's may raise anything.
-        with contextlib.suppress(Exception):
+        with ignoring_errors():
             if issubclass(type(value), _CONTAINERS) and len(value):
                 found[id(value)] = Container(name, file, len(value), _newest_bytes(value))
             if depth < _MAX_DEPTH:

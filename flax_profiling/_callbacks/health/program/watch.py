@@ -19,6 +19,7 @@ from flax_profiling._callbacks.health.program.executables import Results
 from flax_profiling._callbacks.health.program.facts import Program
 from flax_profiling._callbacks.health.program.step import StepPrograms
 from flax_profiling._common.errors import describe, logger
+from flax_profiling._common.signals import ignoring_errors
 from flax_profiling._common.worker import spawn
 from flax_profiling._engine.callback import Builtin, Step
 from flax_profiling._engine.run import Run
@@ -66,10 +67,10 @@ class ProgramWatch(Builtin):
 
     def on_step_end(self, run: Run, step: Step) -> None:
         if self._results is None:
-            try:
-                self._results = executables.describe_results(step.state, step.metrics)
-            except Exception:  # A state that is no pytree, or a part of it that was donated.
-                self._results = _NO_RESULTS
+            results = _NO_RESULTS
+            with ignoring_errors():  # A state that is no pytree, or a part of it that was donated.
+                results = executables.describe_results(step.state, step.metrics)
+            self._results = results
 
     def observe(self, run: Run, events: Sequence[Event]) -> None:
         with self._lock:

@@ -1,0 +1,55 @@
+"""Tells the exception of a signal handler from an error of the code that it interrupted."""
+
+import contextlib
+import functools
+import itertools
+import signal
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from flax_profiling._common.frames import locals_of
+
+
+def pass_on_interrupt(error: BaseException) -> None:
+    """For an `except` that keeps errors from the user. This one is the user's own."""
+    if _raising_signal(error) is not None:
+        raise error
+
+
+def is_users_interrupt(error: BaseException) -> bool:
+    """PyTorch's loader tells of dead workers from a handler of SIGCHLD, which is no such thing."""
+    return isinstance(error, Exception) and _raising_signal(error) not in (None, signal.SIGCHLD)
+
+
+def _raising_signal(error: BaseException) -> int | None:
+    """The signal whose handler raised `error`, if one did."""
+    handled = {_code_of(signal.getsignal(number)): number for number in signal.valid_signals()}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if number := _number_given(frame) or handled.get(frame.f_code):
+            return number
+    return None
+
+
+def _number_given(frame: FrameType) -> int | None:
+    """A handler may have put another in its place, but it was given the frame that it stopped."""
+    values: list[Any] = []
+    for value in locals_of(frame).values():
+        values += value if type(value) is tuple else [value]
+    pairs = itertools.pairwise(values if frame.f_back else ())
+    return next((n for n, at in pairs if at is frame.f_back and type(n) is int), None)
+
+
+def _code_of(handler: Any) -> object:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+
+
+@contextlib.contextmanager
+def ignoring_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        pass_on_interrupt(error)
