@@ -124,6 +124,8 @@ def _is_mended(finding: Finding, history: list[dict[str, Any]]) -> bool:
     own = next((a for a in reversed(history) if a["attempt"] == finding.get("attempt")), None)
     if own is None or own is history[-1] or _is_only_a_cost(finding):
         return False
+    if finding["kind"] == "data_not_resumed":
+        return False  # What the job has trained on stays in its weights.
     steps_to_find = max(0.0, _number(finding, "step") - (own["start_step"] or 0))
     seconds_to_find = _number(finding, "time") - own["start_time"]
     return any(

@@ -1,17 +1,18 @@
 """Where the loop is in its data: the epoch, and the place in each loader that feeds its steps."""
 
 import weakref
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 from flax_profiling._common.errors import logger
+from flax_profiling._engine.passes import Mark, Passes
 from flax_profiling._engine.session import Session
 from flax_profiling._engine.source import Place, Source
 from flax_profiling._log import events
 from flax_profiling._log.reader import RunLog
 
 _ADVICE = (
-    "Some data is used twice or left out. To resume exactly, pass run.batches the same loader as "
-    "before, with no prefetcher around the call, or a function of the batches done."
+    "Some data may be used twice or left out. To resume exactly, pass run.batches the same loader "
+    "in the same order, with no prefetcher around the call, or a function of the batches done."
 )
 
 
@@ -21,6 +22,7 @@ class Bookmark(TypedDict):
     epoch: int | None
     # For each call of `run.batches` in the epoch; None for one that fed no step.
     places: list[Place | None]
+    passes: NotRequired[list[Mark]]
 
 
 class Cursor:
@@ -37,6 +39,7 @@ class Cursor:
         self._fed: dict[int, Source] = {}
         self._fed_epoch: int | None = None
         self._first_counts: list[int] = []
+        self.passes = Passes(session, self.report)
 
     def resume(self, bookmarks: list[Bookmark | None]) -> None:
         info = self._session.info
@@ -48,16 +51,21 @@ class Cursor:
                 self.report(f"The loader's position was saved by {len(bookmarks)} processes.")
             counts = [place and Place(batches=place["batches"]) for place in places]
             self.resumed = {"epoch": first["epoch"], "places": counts}
+        if own := bookmarks[info.process_index if len(bookmarks) == info.process_count else 0]:
+            self.passes.resume(own.get("passes", []), len(bookmarks))
 
     def bookmark(self) -> Bookmark | None:
         """Of the last step, or None if a restart needs none."""
-        fed = self._fed
-        if self._fed_epoch is None:
-            places: list[Place | None] = [source.place() for source in fed.values()]
-            has_state = any(source.has_state for source in fed.values())
-            return {"epoch": None, "places": places} if has_state else None
-        places = [fed[n].place() if n in fed else None for n in range(max(fed, default=-1) + 1)]
-        return {"epoch": self._fed_epoch, "places": places}
+        fed, passes = self._fed, self.passes.marks()
+        numbers = fed if self._fed_epoch is None else range(max(fed, default=-1) + 1)
+        places = [fed[n].place() if n in fed else None for n in numbers]
+        if not (places or passes):
+            return None
+        return {"epoch": self._fed_epoch, "places": places, "passes": passes}
+
+    def close(self) -> None:
+        """Lets go of the user's data."""
+        self._fed = {}
 
     def new_source(self, batches: Any) -> tuple[Source, Place | None]:
         """For a call of `run.batches`, with the place at which to open it."""
@@ -69,7 +77,8 @@ class Cursor:
         if not trains:
             return source, None
         number, self._calls = self._calls, self._calls + 1
-        self._open[number] = source
+        self._open[number], source.call = source, [self.epoch, number]
+        source.is_resuming = 0 < position.step == position.start_step
         resumed = self.resumed
         if resumed is None or resumed["epoch"] != self.epoch or number >= len(resumed["places"]):
             return source, None

@@ -9,8 +9,10 @@ from typing import Any
 import jax
 
 from flax_profiling._common.errors import logger
+from flax_profiling._common.signals import is_users_interrupt
 from flax_profiling._common.worker import spawn
 from flax_profiling._engine.cursor import Cursor
+from flax_profiling._engine.passes import Pass
 from flax_profiling._engine.session import Session
 from flax_profiling._engine.source import Place, Source
 from flax_profiling._engine.stop import PREEMPTED
@@ -35,7 +37,7 @@ class Data:
         self._stopping = stopping
         # Written by the thread that reads the batches.
         self.is_fetching = False
-        self.fetched = 0.0
+        self.fetched = self.skipped = 0.0
         self._waited = 0.0
         self._handed_ahead = 0
         self._batches_a_step = 1
@@ -94,11 +96,12 @@ class Data:
         """The loop has ended, so it has used whatever a prefetcher had read ahead."""
         if self._ran_out_ahead:
             self._ran_out_at = self._session.position.step
+        self._cursor.passes.finish(self.has_run_out and self._session.stop.reason is None)
 
     def _read(self, source: Source, place: Place | None) -> Iterator[Any]:
         session, stopping = self._session, self._stopping
         position, stop, alone = session.position, session.stop, session.cluster.count == 1
-        iterator, batch = None, _NO_BATCH
+        iterator, batch, trail = None, _NO_BATCH, None
         while True:
             on_thread = position.on_thread()
             decides = on_thread and position.current is None
@@ -115,7 +118,7 @@ class Data:
                 try:
                     self.is_fetching, self._interruptible = True, on_thread
                     if iterator is None:
-                        iterator = self._open(source, place)
+                        iterator, trail = self._open(source, place, trail)
                         self.follows_cursor |= source.has_state
                     source.asked_since_step += 1
                     batch = next(iterator)
@@ -127,6 +130,8 @@ class Data:
                         self._waited_in_step += self.fetched - asked
             except StopIteration:
                 source.has_ended = True
+                if trail:
+                    trail.end()
                 if source.in_epoch and source.is_iterator and not (source.handed or place):
                     logger.warning(
                         "Epoch %s has no batch, as its iterator is used up. Pass a list, a loader "
@@ -142,7 +147,7 @@ class Data:
                 return
             except (Exception, LoaderInterrupted) as error:
                 self.is_fetching = self._interruptible = False
-                if not (decides and stopping.explains(error)):
+                if is_users_interrupt(error) or not (decides and stopping.explains(error)):
                     raise
                 self._abandoned += [iterator, error]
                 stopping.poll(AFTER_BATCH)
@@ -162,7 +167,14 @@ class Data:
                         "A thread reads the batches ahead, so a restart skips some."
                     )
                 self._handed_ahead += 1
-            yield batch
+            if trail:
+                trail.hand(batch, on_thread)
+            try:
+                yield batch
+            except GeneratorExit:
+                if trail:
+                    trail.end()
+                raise
         if stop.reason == PREEMPTED:
             self._abandoned.append(iterator)
 
@@ -188,22 +200,33 @@ class Data:
             raise LoaderInterrupted("SIGTERM came while the loader was blocked.")
 
     def close(self) -> None:
+        self._cursor.close()
         if self._abandoned:
             spawn("loader", self._abandoned.clear).join(_CLOSE_SECONDS)
 
-    def _open(self, source: Source, place: Place | None) -> Iterator[Any]:
-        position = self._session.position
-        iterator = source.open(position.step, place)
-        resumed = 0 < position.step == position.start_step
-        by_itself = self._session.settings.start_step is not None
-        placed = source.is_function or source.in_epoch or (source.has_state and source.is_iterator)
-        if resumed and not (by_itself or placed or place or position.spans):
-            logger.warning(
-                "The job resumed at step %d, but its data starts from the beginning. Pass a "
-                "function, batches(completed_steps), that skips what was used.",
-                position.step,
-            )
-        return iterator
+    def _open(
+        self, source: Source, place: Place | None, trail: Pass | None
+    ) -> tuple[Iterator[Any], Pass | None]:
+        passes, mark = self._cursor.passes, None
+
+        def move(source: Source, iterator: Iterator[Any]) -> Iterator[Any]:
+            nonlocal mark
+            iterator, mark = passes.move(source, iterator, self._skip)
+            return iterator
+
+        iterator = source.open(self._session.position.step, place, self._skip, move)
+        source.is_resuming = False
+        is_followed = source.call and (self._cursor.keeps_place or self._session.settings.name)
+        return iterator, trail or (passes.begin(source, mark) if is_followed else None)
+
+    def _skip(self, iterator: Iterator[Any], count: int) -> int:
+        """A long skip is no hang. After SIGTERM it shows no progress, and so is interrupted."""
+        done = 0
+        for _ in itertools.islice(iterator, count):
+            done, now = done + 1, self._session.now()
+            if now > self.skipped + _HOLD_SECONDS and not self._stopping.is_heard():
+                self.skipped = now
+        return done
 
     def _replacement(self, source: Source, last: Any, error: BaseException) -> Iterator[Any] | None:
         """Other processes have begun steps that need this one, and only then can all save.

@@ -6,6 +6,7 @@ from typing import Any
 
 from flax_profiling._common import checks
 from flax_profiling._common.errors import ProfilerError, describe, logger
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._engine.callback import Builtin, Callback
 from flax_profiling._engine.findings import Findings
 from flax_profiling._engine.observers import Inbox, Observers
@@ -96,6 +97,7 @@ class Hooks:
             except Exception as error:
                 if on_error is None:
                     raise
+                pass_on_interrupt(error)
                 on_error(error)
         return result
 
@@ -112,6 +114,11 @@ class Hooks:
     def close(self, clean_up: CleanUp) -> None:
         for hook in self._run_closed:
             clean_up.run(self.call, [hook])
+
+    def release(self) -> None:
+        """No hook is called again, and no callback is kept alive."""
+        self.step_begin = self.step_end = self._event = self._run_end = self._run_closed = ()
+        self._observers.release()
 
     def _bound(self, callback: Callback, name: str) -> tuple[Hook, ...]:
         """None if the method is not overridden."""

@@ -1,6 +1,7 @@
 """Opens a session, and says how its attempt ended."""
 
 import contextlib
+import dataclasses
 import traceback
 from collections.abc import Callable
 
@@ -41,6 +42,7 @@ def open_session(settings: Settings, can_restore: bool, stack: contextlib.ExitSt
     facts = {"start_time": start_time, "max_steps": settings.max_steps}
     facts |= environment.describe_process()
     info, workspace = startup.prepare_attempt(settings, cluster, can_restore, facts, stack)
+    settings = dataclasses.replace(settings, config=None)  # It is stored, and may hold arrays.
     return begin_session(settings, cluster, info, workspace, now, start_time, stack)
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import os
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +12,7 @@ import jax
 import numpy as np
 
 from flax_profiling._common.errors import describe, logger
+from flax_profiling._common.signals import is_users_interrupt
 from flax_profiling._engine import environment, lifecycle
 from flax_profiling._engine.answer import print_answer
 from flax_profiling._engine.callback import Activity, Step
@@ -54,6 +57,8 @@ class Loop:
         self._began = 0.0
         self._state_is_whole = True
         self._leaves_before: list[Any] | None = None
+        self._is_forked = False
+        _loops.add(self)
 
     @property
     def stop_reason(self) -> str | None:
@@ -78,7 +83,8 @@ class Loop:
         # This process may be waiting for another's trace, and is not stuck while that goes on.
         if phase != "profiler" and (beat := self.session.cluster.heartbeat()) != self._beat[0]:
             self._beat = beat, self.session.now()
-        return Activity(phase, step, max(position.moved, steps.done_at, self._beat[1]))
+        since = max(position.moved, steps.done_at, self._beat[1], self.data.skipped)
+        return Activity(phase, step, since)
 
     def restore(self, state: Any) -> Any:
         position, given = self.session.position, self.session.settings.start_step
@@ -139,18 +145,19 @@ class Loop:
             self.internals.cursor.before_step()
         self.hooks.call(self.hooks.step_begin, step)
         step.state = None
-        position.current = step
-        if self.forced_exit.has_begun:
-            self.forced_exit.hold()
         if self.data.is_read_in_steps:
             self._leaves_before = jax.tree.leaves(position.state)
         self._began = session.now()
+        # No call follows, so a signal's exception cannot leave the step open.
+        position.current = step
+        if self.forced_exit.has_begun:
+            self.forced_exit.hold()
         return step
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         """Ends the step."""
         session, position = self.session, self.session.position
-        step, dispatched = position.current, session.now()
+        step = position.current
         if self.forced_exit.has_begun:
             self.forced_exit.hold()
         before, position.current, self._leaves_before = self._leaves_before, None, None
@@ -158,8 +165,10 @@ class Loop:
         if error_type is not None or step is None:
             return
         del before
-        position.step, position.state, position.moved = step.number, step.state, dispatched
-        position.updates = step.updates
+        position.step, position.state, position.updates = step.number, step.state, step.updates
+        position.moved = dispatched = session.now()
+        if self._is_forked:
+            return
         if self.data.follows_cursor:
             self.internals.cursor.after_step(step.updates)
         session.steps.submit(step, self.data.take_times(self._began, dispatched))
@@ -172,10 +181,12 @@ class Loop:
 
     def end(self, error: BaseException | None) -> bool:
         """Closes the run, and says whether `error` was only the preemption's doing."""
+        if self._is_forked:
+            return False
         self.forced_exit.take_turn()
         was_preempted = self._is_from_sigterm(error)
-        if was_preempted:
-            error = None
+        if error is not None and was_preempted:
+            was_preempted, error = not is_users_interrupt(error), None
         self.data.finish()
         if error is None and self.stop_reason is None and self._stopping.preemption.signalled:
             self.session.stop.set(PREEMPTED)
@@ -184,6 +195,12 @@ class Loop:
         if raised is not None and raised is not error:
             raise raised
         return was_preempted
+
+    def leave_to_parent(self) -> None:
+        """For a forked child, which has none of the run's threads and no part in its job."""
+        self._is_forked = True
+        self.forced_exit.has_begun = False
+        self.hooks.release()
 
     def _may_be_saving(self) -> bool:
         """Whether the loop may be writing a checkpoint of its own, which must not be cut off."""
@@ -264,9 +281,23 @@ class Loop:
             clean_up.run(print_answer, session.workspace.store, timeout)
         clean_up.run(self._deadline.close)
         clean_up.run(self._stopping.close, clean_up.error is not None)
+        # The run's parts refer to each other, and nothing of the user's may wait for a collection.
         session.position.state = None
+        self.hooks.release()
+        self._template.release()
         self.is_closed = True
         return clean_up.error
+
+
+_loops = weakref.WeakSet[Loop]()
+
+
+def _in_child() -> None:
+    for loop in _loops:
+        loop.leave_to_parent()
+
+
+os.register_at_fork(after_in_child=_in_child)
 
 
 def _is_untouched(state: Any, before: list[Any] | None) -> bool:

@@ -92,3 +92,6 @@ class Observers:
         for inbox, ticker in self._threads:
             if not ticker.stop(max(TICK_SECONDS, deadline - time.monotonic())):
                 inbox.missed("did not return before the run's shutdown deadline")
+
+    def release(self) -> None:
+        self._quick, self._threads, self.derivers = [], [], []

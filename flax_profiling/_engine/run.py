@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import numbers
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -71,6 +72,7 @@ class Run:
     ) -> None:
         self._settings = checked_settings(name, output_dir, group, config, max_steps, start_step)
         self._callbacks = hooks.checked(callbacks)
+        self._former_callbacks = weakref.WeakValueDictionary[int, Callback]()
         self._opened: Loop | None = None
 
     @property
@@ -96,7 +98,7 @@ class Run:
     @property
     def callbacks(self) -> tuple[Callback, ...]:
         """Those that the run was given, and those added since."""
-        return tuple(self._callbacks)
+        return (*self._callbacks, *self._former_callbacks.values())
 
     def __enter__(self) -> Self:
         if self._opened is not None:
@@ -121,7 +123,12 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        return self._loop.end(error)
+        try:
+            return self._loop.end(error)
+        finally:
+            # Some refer back to the run, and what the user's hold must not wait for a collection.
+            self._former_callbacks.update(enumerate(self._callbacks))
+            self._callbacks, self._settings = [], self._any_loop().session.settings
 
     def restore(self, state: State | Callable[[], State]) -> State:
         """Returns the newest checkpoint, or `state` if there is none. Call it before the loop.
@@ -137,8 +144,9 @@ class Run:
 
         Args:
             batches: An iterable, or a function from the number of completed steps to one. After a
-                restart the data resumes if it is such a function, or a loader that has `get_state`
-                and `set_state`, or `state_dict` and `load_state_dict`.
+                restart, data that starts over is read forward to its place. That is not needed for
+                such a function, or a loader that has `get_state` and `set_state`, or `state_dict`
+                and `load_state_dict`.
         """
         if not (
             callable(batches) or hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")

@@ -59,6 +59,9 @@ class Template:
             self._give_up()
         self.is_held = bool(self._pairs)
 
+    def release(self) -> None:
+        self._pairs.clear()
+
     def _watch(self, index: int, old: Any, new: Any) -> None:
         if new is old or not (isinstance(old, jax.Array) and isinstance(new, jax.Array)):
             return

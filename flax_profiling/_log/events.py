@@ -163,6 +163,15 @@ class Epoch(_Timed):
     rate: float
 
 
+class Passes(_Timed):
+    """How the passes over the data began, and how far they were after `step`."""
+
+    type: Literal["data_passes"]
+    step: int
+    processes: int
+    passes: list[Any]
+
+
 class TraceSummary(_Timed):
     type: Literal["trace_summary"]
     name: str
@@ -208,7 +217,7 @@ Timing = (
     | Signal
     | AttemptEnd
 )
-Note = Epoch | Finding | Capture | TraceSummary
+Note = Epoch | Passes | Finding | Capture | TraceSummary
 
 
 # A callback's own notes may have none of these types.

@@ -36,7 +36,7 @@ def machine(monkeypatch, tmp_path_factory):
 
 
 def train(run, loss, steps):
-    for _ in run.batches(range(steps)):
+    for _ in run.batches(lambda done: range(done, done + steps)):
         with run.step() as step:
             step.report({"loss": loss})
 
