@@ -4,6 +4,8 @@ import contextlib
 import functools
 import itertools
 import signal
+import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -15,12 +17,36 @@ from flax_profiling._common.frames import locals_of
 def pass_on_interrupt(error: BaseException) -> None:
     """For an `except` that keeps errors from the user. This one is the user's own."""
     if _raising_signal(error) is not None:
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # Its traceback has this frame, and that cycle would keep the loop's arrays.
 
 
 def is_users_interrupt(error: BaseException) -> bool:
     """PyTorch's loader tells of dead workers from a handler of SIGCHLD, which is no such thing."""
     return isinstance(error, Exception) and _raising_signal(error) not in (None, signal.SIGCHLD)
+
+
+@contextlib.contextmanager
+def keeping_dropped(kept: list[BaseException]) -> Iterator[None]:
+    """Python drops what a handler raises in a garbage collection, which our records set off."""
+    before, is_on = sys.unraisablehook, threading.current_thread() is threading.main_thread()
+
+    def hook(dropped: Any) -> None:
+        if is_on and dropped.exc_value and _raising_signal(dropped.exc_value) is not None:
+            kept.append(dropped.exc_value)
+        else:
+            before(dropped)
+
+    if is_on:
+        sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        is_on = False
+        if sys.unraisablehook is hook:
+            sys.unraisablehook = before
 
 
 def _raising_signal(error: BaseException) -> int | None:

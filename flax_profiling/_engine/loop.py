@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from flax_profiling._common.errors import describe, logger
-from flax_profiling._common.signals import is_users_interrupt
+from flax_profiling._common.signals import is_users_interrupt, keeping_dropped
 from flax_profiling._engine import environment, lifecycle
 from flax_profiling._engine.answer import print_answer
 from flax_profiling._engine.callback import Activity, Step
@@ -52,6 +52,9 @@ class Loop:
             self.forced_exit,
         )
         self.is_closed = False
+        self._interrupts: list[BaseException] = []
+        if not session.settings.passive:
+            stack.enter_context(keeping_dropped(self._interrupts))
         self._stack = stack.pop_all()
         self._template = Template()
         self._began = 0.0
@@ -178,6 +181,8 @@ class Loop:
         step.state = None
         self.hooks.deliver_events()
         self._stopping.after_step(step.number)
+        if self._interrupts:
+            raise self._interrupts.pop()
 
     def end(self, error: BaseException | None) -> bool:
         """Closes the run, and says whether `error` was only the preemption's doing."""
@@ -192,8 +197,12 @@ class Loop:
             self.session.stop.set(PREEMPTED)
         raised = self._close(error, not lifecycle.is_failure(error))
         self.data.close()
-        if raised is not None and raised is not error:
-            raise raised
+        raised = raised or (self._interrupts.pop() if self._interrupts else None)
+        try:
+            if raised is not None and raised is not error:
+                raise raised
+        finally:
+            del raised  # Its traceback has this frame, and that cycle would keep the loop's arrays.
         return was_preempted
 
     def leave_to_parent(self) -> None:
@@ -286,7 +295,7 @@ class Loop:
         self.hooks.release()
         self._template.release()
         self.is_closed = True
-        return clean_up.error
+        return vars(clean_up).pop("error")  # The frames in its traceback have `clean_up`.
 
 
 _loops = weakref.WeakSet[Loop]()

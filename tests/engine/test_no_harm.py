@@ -68,9 +68,14 @@ def every_callback(held_out):
     ]
 
 
+class FailsAtTheEnd(fp.Callback):
+    def on_run_closed(self, run):
+        raise ZeroDivisionError
+
+
 def arrays_that_only_a_collection_frees(folder):
     def step(state, batch):
-        if fails and state == 14:
+        if state == 14:
             raise ZeroDivisionError
         state, metrics = tiny_step(state, batch)
         return state, {"nested": metrics, "parts": [state * jnp.ones(3)]}
@@ -78,13 +83,14 @@ def arrays_that_only_a_collection_frees(folder):
     def train(last):
         ones = [jnp.ones(2) * n for n in range(8)]
         callbacks, config = every_callback(jnp.float32(2)), {"mean": jnp.ones(5)}
+        callbacks += [FailsAtTheEnd()] * (last == 12)
         trainer = fp.Trainer(step, name="j", output_dir=folder, callbacks=callbacks, config=config)
         with contextlib.suppress(ZeroDivisionError):
             trainer.fit(jnp.float32(0), ones, max_steps=last, epochs=3)
 
     found = []
     gc.disable()
-    for last, fails in ((6, False), (12, False), (18, True)):  # noqa: B007
+    for last in (6, 12, 18):
         train(last)
         alive = [(weakref.ref(each), str(each.aval)) for each in jax.live_arrays()]
         alive = [(ref, kind) for ref, kind in alive if ref() is not None]
@@ -198,6 +204,19 @@ def test_the_exception_of_a_signal_handler_reaches_the_user(tmp_path, place, han
     finally:
         sys.setprofile(None)
     assert [each["kind"] for each in summary(tmp_path / "job")["findings"]] == ["crash"]
+
+
+@pytest.mark.parametrize(("at", "last"), [(1, 2), (4, 4)])
+def test_an_exception_that_python_drops_in_a_collection_comes_after_the_step(tmp_path, at, last):
+    def batches():
+        yield from range(at)
+        weakref.finalize(set(), signal.raise_signal, signal.SIGUSR1)
+        yield from range(at, 4)
+
+    before = sys.unraisablehook
+    with handling(signal.SIGUSR1, forgets_its_arguments), pytest.raises(TimeUp):
+        fit(tmp_path, batches=batches())
+    assert summary(tmp_path / "job")["step"] == last and sys.unraisablehook is before
 
 
 def test_the_exception_of_a_handler_of_sigterm_comes_after_the_last_save(tmp_path):
