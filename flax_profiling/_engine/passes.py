@@ -115,6 +115,7 @@ class _Head:
 
     def begins(self, mark: Mark) -> bool:
         first = mark["first"][: min(_FIRST, mark["batches"])]
+        first = first[:1] if _is_constant(mark) else first
         return bool(first) and all(self.at(n) == each for n, each in enumerate(first))
 
     def at(self, index: int) -> str | None:
@@ -207,7 +208,7 @@ class Passes:
         head, current, asked = _Head(iterator), None, not source.is_function
         while not current and (same := [mark for mark in marks if head.begins(mark)]):
             mark = same[-1]
-            if len({*mark["first"], head.at(1) or head.at(0)}) == 1:
+            if _is_constant(mark) or len({*mark["first"], head.at(1) or head.at(0)}) == 1:
                 if mark["first"][0].endswith(UNSURE):
                     break
                 # Constant data is the same at any place, but a list should end where it would have.
@@ -295,7 +296,8 @@ class Passes:
         marks, step, count = self.marks(), session.position.step, session.info.process_count
         del marks[1:-_FIRST]
         note = events.Passes(type="data_passes", step=step, processes=count, passes=marks)
-        session.recorder.note(note)
+        if marks:
+            session.recorder.note(note)
         return True
 
     def _read_notes(self) -> None:
@@ -314,6 +316,10 @@ class Passes:
                 if current and all(mark["calls"] > 0 for mark in current):
                     self.resume(note["passes"], note["processes"])
                     return
+
+
+def _is_constant(mark: Mark) -> bool:
+    return len(mark["first"]) >= _FIRST and len(set(mark["first"])) == 1
 
 
 def _used(mark: Mark) -> int:

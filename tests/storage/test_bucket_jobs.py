@@ -152,7 +152,7 @@ def test_a_failure_first_seen_at_shutdown_is_logged_and_stored(bucket, monkeypat
     assert len(list(bucket.staging.rglob("large.bin"))) == 1
     # The finding has a fraction of a second to get through, or else waits on the disk.
     notes = read_notes(open_workspace(result.directory, "job-0").store)
-    assert ["large.bin" in note["message"] for note in notes] == [True]
+    assert ["large.bin" in n["message"] for n in notes if n["type"] == "finding"] == [True]
 
 
 KILLED = """

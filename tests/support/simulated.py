@@ -1,7 +1,6 @@
 """Plays a job's history through the real `Run`, on an injected clock."""
 
 import contextlib
-import itertools
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -37,7 +36,7 @@ class Simulation:
             self.spend(name, seconds)
 
     def step(self, run, seconds, *, wait=0, compile_seconds=0):
-        next(run.batches(self.spend("data_wait", wait) for _ in itertools.count()))
+        next(run.batches(lambda _: [self.spend("data_wait", wait)]))
         with run.step() as step:
             if compile_seconds:
                 self.compile(compile_seconds)
