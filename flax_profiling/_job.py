@@ -7,8 +7,8 @@ from typing import Any
 
 from flax_profiling._analysis.metrics import surviving_rows
 from flax_profiling._analysis.summary import summarize
-from flax_profiling._analysis.table import printable
 from flax_profiling._common.errors import NotAJobError, describe
+from flax_profiling._common.text import printable
 from flax_profiling._log import layout
 from flax_profiling._log.reader import RunLog
 from flax_profiling._log.runs import find_runs as find_runs

@@ -19,7 +19,8 @@ def nonfinite_step(log: RunLog, attempt: int, stop_reason: object) -> float:
             for note in records_of_all_runs(log.store, "notes", attempt)
             if (note.get("kind"), note.get("key")) == ("nonfinite", "stop")
         )
-        return min((step for step in steps if type(step) is int and step >= 0), default=math.inf)
+        if known := [step for step in steps if type(step) is int and step >= 0]:
+            return min(known)
     return _loss_lost_at(log, attempt)
 
 

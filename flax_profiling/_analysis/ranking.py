@@ -35,6 +35,8 @@ _LAG_SECONDS = 20.0
 # These put the job's result at risk, which no gain in speed makes up for.
 _HARMS = (
     "checkpoint_failed",
+    "checkpoint_damaged",
+    "replicas_differ",
     "nonfinite_state",
     "folder_deleted",
     "overtaken",

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from flax_profiling._analysis import losses
 from flax_profiling._analysis.ranking import MAX_ACTIONS, WASTES, Action, all_advice
-from flax_profiling._analysis.table import counted, duration, printable
+from flax_profiling._analysis.table import counted, duration
+from flax_profiling._common.text import printable
 
 _STATUS = {
     "running": "Running, at step {step}",
@@ -98,6 +99,8 @@ def _ending(summary: dict[str, Any]) -> str:
         finding["kind"] == "memory_growth" and finding.get("attempt") == last.get("attempt")
         for finding in summary["findings"]
     )
+    if last.get("error") and last.get("stop_reason") == "nonfinite":
+        return str(last["error"])
     if last.get("error"):
         return f"It raised {str(last['error']).rstrip('.')}{', while memory was growing' * grew}."
     if summary["status"] == "lost" and grew:

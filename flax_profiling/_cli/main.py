@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from flax_profiling._analysis.table import printable
 from flax_profiling._common.errors import describe
+from flax_profiling._common.text import printable
 
 # 1 is kept for a regression, so that CI never takes a wrong path for one.
 _ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="flax-profiling",
         description="Shows how training jobs went, finished or still running.",
-        epilog="Exit code: 0 done, 1 compare found a regression, 2 an error.",
+        epilog="Exit code: 0 done, 1 compare found a regression, 2 an error or too few steps.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND", title="commands")
 

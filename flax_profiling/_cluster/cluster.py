@@ -42,6 +42,10 @@ class Cluster:
         """Every process's JSON value. A collective, for the training thread."""
         return [value]
 
+    def reduce(self, value: Any, combine: Callable[[list[Any]], list[Any]]) -> list[Any]:
+        """What `combine` makes of `gather`, for values too large to send to every process."""
+        return combine(self.gather(value))
+
     def background_barrier(self) -> Callable[[Any], list[Any]] | None:
         """A `gather` for one other thread. It raises if a process has left. None if it can't."""
         return None
@@ -106,6 +110,9 @@ class ServiceCluster(Cluster):
 
     def gather(self, value: Any) -> list[Any]:
         return self._mailbox.exchange("gather", value)
+
+    def reduce(self, value: Any, combine: Callable[[list[Any]], list[Any]]) -> list[Any]:
+        return self._mailbox.exchange("gather", value, combine=combine)
 
     def background_barrier(self) -> Callable[[Any], list[Any]]:
         return lambda value: self._mailbox.exchange("background", value)

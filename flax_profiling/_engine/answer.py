@@ -7,6 +7,7 @@ import sys
 from flax_profiling._analysis.summary import summarize
 from flax_profiling._analysis.verdict import verdict_lines
 from flax_profiling._common.errors import describe
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._common.text import printable
 from flax_profiling._common.worker import in_background
 from flax_profiling._log.runs import find_runs
@@ -26,6 +27,7 @@ def answer(store: Store, timeout: float = _PATIENCE_SECONDS) -> str:
         reading = in_background("answer", lambda: _read(store))
         lines = reading.result(min(timeout, _PATIENCE_SECONDS))
     except Exception as error:
+        pass_on_interrupt(error)
         reason = "it took too long" if isinstance(error, TimeoutError) else describe(error)
         command = f"flax-profiling summary {shlex.quote(store.url)}"
         lines = [printable(f"The job was not read for advice ({reason}). Try: {command}")]

@@ -123,6 +123,8 @@ def attempt_end(
     end = events.AttemptEnd(type="attempt_end", status="failed", step=step, stop_reason=said)
     if error is None or isinstance(error, Preempted):
         end["status"] = _STATUS_OF_STOP.get(reason or "", "finished")
+        if session.stop.error:
+            end["error"] = session.stop.error
     elif isinstance(error, SystemExit) and (signalled or not error.code):
         end["status"] = "preempted" if signalled else "finished"
     elif isinstance(error, KeyboardInterrupt | GeneratorExit):

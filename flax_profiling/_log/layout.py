@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-FORMAT = "1.1"
+FORMAT = "1.2"
 CHECKPOINTS = "checkpoints"
 CAPTURES = "plugins/profile"
 STEP_TIME = "perf/step_time_seconds"

@@ -4,9 +4,9 @@ import contextlib
 import logging
 import sys
 
-from flax_profiling._analysis.table import printable
 from flax_profiling._common.errors import describe, logger
 from flax_profiling._common.forks import printing
+from flax_profiling._common.text import printable
 
 _ABOUT_SPANS = (
     "flax-profiling: run.span needs a Run in the script. Put the loop in `with "

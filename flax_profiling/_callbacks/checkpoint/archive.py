@@ -13,6 +13,7 @@ from flax_profiling._callbacks.checkpoint.notes import Notes
 from flax_profiling._callbacks.checkpoint.writer import Failed, Writer, on_all
 from flax_profiling._cluster.cluster import Cluster
 from flax_profiling._common.errors import describe
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._common.worker import spawn
 
 _MAX_FAILURES = 5
@@ -99,6 +100,7 @@ class Archive:
             self._failed(step, error)
             return
         except Exception as error:
+            pass_on_interrupt(error)
             raise self._not_saved(step, describe(error)) from error
         self._idle.clear()
         self._down, self._silent_since = False, None

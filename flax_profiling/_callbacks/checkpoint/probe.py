@@ -10,6 +10,7 @@ from flax_profiling._callbacks.checkpoint.folder import Folder
 from flax_profiling._callbacks.checkpoint.writer import Failed, Writer, on_all
 from flax_profiling._cluster.cluster import Cluster
 from flax_profiling._common.errors import describe
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._storage.address import in_bucket
 from flax_profiling._storage.mount_table import VARIABLE
 
@@ -30,6 +31,7 @@ def prove(folder: Folder, name: str, cluster: Cluster) -> None:
         with leaves.unconstrained():
             _save_and_read(folder, name, cluster)
     except Exception as error:
+        pass_on_interrupt(error)
         why = error if isinstance(error, Failed) else describe(error)
         mounted = _MOUNT_FIX if folder.in_place else _LOCAL_FIX
         raise OSError(

@@ -62,7 +62,7 @@ def combined(named: dict[str, Any], rows: list[list[int]], cluster: Cluster) -> 
 
     looks = {}
     for (name, leaf), (first, total, flaws) in zip(
-        named.items(), add(cluster.gather(rows)), strict=True
+        named.items(), cluster.reduce(rows, add), strict=True
     ):
         agree = total == first * _copies(leaf, cluster.count) % _MODULUS
         looks[name] = Look(first if agree else total, agree, flaws)

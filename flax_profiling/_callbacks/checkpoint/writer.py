@@ -17,6 +17,7 @@ from flax_profiling._callbacks.checkpoint import contents, leaves
 from flax_profiling._callbacks.checkpoint.notes import Notes, sealed
 from flax_profiling._cluster.cluster import Cluster
 from flax_profiling._common.errors import describe, logger
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._common.worker import in_background, spawn
 
 # Older releases look at the destination on the training thread.
@@ -189,6 +190,7 @@ def on_all(cluster: Cluster, action: Callable[[], Any], *, only_first: bool = Fa
         if cluster.index == 0 or not only_first:
             result = action()
     except Exception as error:
+        pass_on_interrupt(error.__cause__ or error)  # Orbax wraps what it catches.
         cause = error
     views = cluster.gather([cause and describe(cause), result])
     for index, (text, _) in enumerate(views):

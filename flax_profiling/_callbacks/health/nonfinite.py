@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from flax_profiling._common.errors import logger
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._engine.callback import Builtin, Step
 from flax_profiling._engine.completion import all_ready
 from flax_profiling._engine.run import Run
@@ -65,7 +66,8 @@ class Nonfinite(Builtin):
                     finite = self._look()
             if finite:
                 return
-        except Exception:
+        except Exception as error:
+            pass_on_interrupt(error)
             # The engine reports metrics that cannot be read, and the events still decide.
             self._checking_early = False
             return

@@ -9,6 +9,7 @@ from flax_profiling._callbacks.profile.delivery import Delivery, Reporter
 from flax_profiling._callbacks.profile.limit import Limit
 from flax_profiling._callbacks.profile.schedule import Schedule, Window
 from flax_profiling._common.errors import ProfilerError, describe, logger
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._engine.run import Run, internals_of
 from flax_profiling._tracers import pgle
 from flax_profiling._tracers.base import OWNER, Tracer
@@ -190,6 +191,7 @@ class Windows:
                     self._end_watch = self._limit.watch(self._tracer.discard)
             except Exception as error:
                 self._fail(window, f"could not start: {describe(error)}", "")
+                pass_on_interrupt(error)
             finally:
                 if not self._recording:
                     OWNER.release()
@@ -208,6 +210,7 @@ class Windows:
             self._delivery.submit(self._name(window), window, times, self._tracer.stop())
         except Exception as error:
             self._fail(window, f"could not stop: {describe(error)}", "")
+            pass_on_interrupt(error)
         finally:
             OWNER.release()
 

@@ -69,7 +69,8 @@ def histogram(parts: Sequence[Any], weight: float) -> dict[str, Any]:
                 if (finite := block[np.isfinite(block)]).size:
                     yield finite
 
-    counts, edges = np.zeros(0), np.zeros(0)
+    counts: np.ndarray = np.zeros(0)
+    edges = np.zeros(0)
     if ranges := [(float(block.min()), float(block.max())) for block in blocks()]:
         low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
         bins = BINS if high - low > 1e-12 * max(abs(low), abs(high), 1e-280) else 1

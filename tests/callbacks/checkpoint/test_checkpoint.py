@@ -55,11 +55,10 @@ def test_a_rerun_resumes_with_its_data_and_counts_the_time(tmp_path, caplog):
     assert caplog.messages == []  # Nor from Orbax.
 
 
-def test_data_that_cannot_resume_gets_a_warning_and_a_finished_job_saves_nothing(tmp_path, caplog):
+def test_a_finished_job_is_told_so_and_saves_nothing(tmp_path, caplog):
     for last in (1, 2, 2):
         result = fit(tmp_path, fp.CheckpointCallback(), max_steps=last)
-    first, second = warnings_in(caplog)
-    assert "its data starts from the beginning" in first and "at step 2 already" in second
+    assert ["at step 2 already" in warning for warning in warnings_in(caplog)] == [True]
     assert (result.state, commits(result, 3)) == (2, [("restored", 2)])
 
 

@@ -93,6 +93,7 @@ def test_a_state_that_turned_nonfinite_stops_the_job_and_pushes_out_nothing(
     (finding,), (attempt,) = findings(result, "nonfinite_state"), summary(result)["history"]
     assert (result.step, result.stop_reason, attempt["status"]) == (step, "nonfinite", "failed")
     assert f"The state of step {step} has NaN or infinity in {leaf}," in finding["message"]
+    assert attempt["error"] == finding["message"]
     assert "resumes from the checkpoint of step 2" in finding["advice"]
     assert saved(tmp_path) == ["2"]
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import jax
@@ -140,6 +141,19 @@ def test_an_error_that_passes_is_no_damage(checkpoints, tmp_path, monkeypatch):
         train(tmp_path, 3)
     assert not summary(train(tmp_path, 3))["findings"] and not errors
     assert sorted(os.listdir(checkpoints)) == ["1", "2", "3"]
+
+
+def test_a_signal_handlers_exception_in_a_restore_is_the_users(checkpoints, tmp_path, monkeypatch):
+    def on_signal(number, frame):
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(reader, "_values", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    previous = signal.signal(signal.SIGUSR1, on_signal)
+    try:
+        with pytest.raises(ZeroDivisionError):
+            train(tmp_path, 3)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_in_a_bucket_a_refusal_is_no_damage_and_a_lost_commit_file_loses_nothing(bucket):
