@@ -1,6 +1,5 @@
 """Finds what piles up: JAX's arrays by shape, and the user's containers by name."""
 
-import contextlib
 import itertools
 import math
 import sys
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from flax_profiling._common.frames import locals_of, outwards
+from flax_profiling._common.signals import ignoring_errors
 from flax_profiling._diagnosis.probes import source
 
 _CONTAINERS = (list, dict, set, deque)
@@ -65,7 +65,7 @@ def containers(frame: types.FrameType) -> dict[int, Container]:
             continue
         seen.add(id(value))
         # Another thread may change it, and an object of the user's may raise anything.
-        with contextlib.suppress(Exception):
+        with ignoring_errors():
             if issubclass(type(value), _CONTAINERS) and len(value):
                 found[id(value)] = Container(name, file, len(value), _newest_bytes(value))
             if depth < _MAX_DEPTH:

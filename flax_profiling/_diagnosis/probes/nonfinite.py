@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from flax_profiling._common.errors import logger
+from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._diagnosis.live import Diagnosis
 from flax_profiling._diagnosis.rules.nonfinite import listed, matches
 from flax_profiling._engine.callback import Builtin, Step
@@ -58,7 +59,8 @@ class EarlyStop(Builtin):
                     finite = self._look()
             if finite:
                 return
-        except Exception:
+        except Exception as error:
+            pass_on_interrupt(error)
             # The engine reports metrics that cannot be read, and the events still decide.
             self._checking_early = False
             return

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from flax_profiling._common.errors import describe, logger
+from flax_profiling._common.signals import ignoring_errors
 from flax_profiling._common.worker import spawn
 from flax_profiling._diagnosis.finding import Line
 from flax_profiling._diagnosis.live import Diagnosis
@@ -58,10 +59,10 @@ class ProgramProbe(Builtin):
 
     def on_step_end(self, run: Run, step: Step) -> None:
         if self._results is None:
-            try:
-                self._results = executables.describe_results(step.state, step.metrics)
-            except Exception:  # A state that is no pytree, or a part of it that was donated.
-                self._results = _NO_RESULTS
+            results = _NO_RESULTS
+            with ignoring_errors():  # A state that is no pytree, or a part of it that was donated.
+                results = executables.describe_results(step.state, step.metrics)
+            self._results = results
 
     def observe(self, run: Run, events: Sequence[Event]) -> None:
         with self._lock:

@@ -1,0 +1,81 @@
+"""Tells the exception of a signal handler from an error of the code that it interrupted."""
+
+import contextlib
+import functools
+import itertools
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from flax_profiling._common.frames import locals_of
+
+
+def pass_on_interrupt(error: BaseException) -> None:
+    """For an `except` that keeps errors from the user. This one is the user's own."""
+    if _raising_signal(error) is not None:
+        try:
+            raise error
+        finally:
+            del error  # Its traceback has this frame, and that cycle would keep the loop's arrays.
+
+
+def is_users_interrupt(error: BaseException) -> bool:
+    """PyTorch's loader tells of dead workers from a handler of SIGCHLD, which is no such thing."""
+    return isinstance(error, Exception) and _raising_signal(error) not in (None, signal.SIGCHLD)
+
+
+@contextlib.contextmanager
+def keeping_dropped(kept: list[BaseException]) -> Iterator[None]:
+    """Python drops what a handler raises in a garbage collection, which our records set off."""
+    before, is_on = sys.unraisablehook, threading.current_thread() is threading.main_thread()
+
+    def hook(dropped: Any) -> None:
+        if is_on and dropped.exc_value and _raising_signal(dropped.exc_value) is not None:
+            kept.append(dropped.exc_value)
+        else:
+            before(dropped)
+
+    if is_on:
+        sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        is_on = False
+        if sys.unraisablehook is hook:
+            sys.unraisablehook = before
+
+
+def _raising_signal(error: BaseException) -> int | None:
+    """The signal whose handler raised `error`, if one did."""
+    handled = {_code_of(signal.getsignal(number)): number for number in signal.valid_signals()}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if number := _number_given(frame) or handled.get(frame.f_code):
+            return number
+    return None
+
+
+def _number_given(frame: FrameType) -> int | None:
+    """A handler may have put another in its place, but it was given the frame that it stopped."""
+    values: list[Any] = []
+    for value in locals_of(frame).values():
+        values += value if type(value) is tuple else [value]
+    pairs = itertools.pairwise(values if frame.f_back else ())
+    return next((n for n, at in pairs if at is frame.f_back and type(n) is int), None)
+
+
+def _code_of(handler: Any) -> object:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+
+
+@contextlib.contextmanager
+def ignoring_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        pass_on_interrupt(error)
