@@ -24,7 +24,7 @@ import jax
 import jax.numpy as jnp
 
 import flax_profiling as fp
-from flax_profiling._analysis.compare import compare, measure
+from flax_profiling._job.compare import compare, measure
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.sleepy_device import initial_state, sleepy_step

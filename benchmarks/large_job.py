@@ -20,7 +20,7 @@ from typing import Any
 
 from harness import describe_machine
 
-from flax_profiling._log import layout
+from flax_profiling._job.log import layout
 from flax_profiling._storage.bucket.store import inline_metadata
 from flax_profiling._storage.pieces import is_piece, piece_name
 

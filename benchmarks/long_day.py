@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 
 import flax_profiling as fp
-from flax_profiling._callbacks.profile.triggers import BUCKET_POLL_SECONDS
-from flax_profiling._engine.ownership import BUCKET_SECONDS
+from flax_profiling._profile.triggers import BUCKET_POLL_SECONDS
+from flax_profiling._run.ownership import BUCKET_SECONDS
 from flax_profiling._storage.backends import open_workspace
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

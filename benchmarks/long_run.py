@@ -15,7 +15,7 @@ from harness import describe_machine
 from overhead import Loops
 
 import flax_profiling as fp
-from flax_profiling._callbacks.goodput import GoodputPublisher
+from flax_profiling._metrics.goodput import GoodputPublisher
 
 
 class Probe(fp.Callback):

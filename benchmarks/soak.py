@@ -62,8 +62,8 @@ IMPORTS = (
     "google.cloud.storage_control_v2",
     "psutil",
     "tensorboardX",
-    "flax_profiling._trainer",
-    "flax_profiling._callbacks.checkpoint.archive",
+    "flax_profiling._run.trainer",
+    "flax_profiling._checkpoint.archive",
     "flax_profiling._storage.bucket.store",
 )
 # Everything but the checkpoints, whose failure is meant to end a job.

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from flax_profiling._analysis.trace import MAX_TRACE_BYTES, schema, summarize_in_subprocess
+from flax_profiling._profile.trace import MAX_TRACE_BYTES, schema, summarize_in_subprocess
 
 CPU_JOB = """
 import sys, jax, jax.numpy as jnp
@@ -28,7 +28,7 @@ with jax.profiler.trace(sys.argv[1], profiler_options=options):
 
 MEASURE = """
 import gc, sys, time
-from flax_profiling._analysis.trace import summarize_trace
+from flax_profiling._profile.trace import summarize_trace
 gc.disable()
 start = time.process_time()
 summarize_trace(sys.argv[1:])

@@ -16,9 +16,9 @@ import time
 
 import jax
 
-from flax_profiling._cluster import mailbox
-from flax_profiling._cluster.cluster import ServiceCluster
-from flax_profiling._common import private_jax
+from flax_profiling._jax import private_jax
+from flax_profiling._run.cluster import mailbox
+from flax_profiling._run.cluster.cluster import ServiceCluster
 
 
 def main() -> None:

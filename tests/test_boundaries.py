@@ -11,8 +11,9 @@ from support.paths import ROOT
 PACKAGE = ROOT / "flax_profiling"
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
 # Of the engine, others may import these: the public types, and helpers that know no run.
-OPEN_MODULES = {"callback", "run", "settings", "environment", "stacks", "template", "completion"}
-WITH_INTERNALS = ("_callbacks/checkpoint/", "_callbacks/profile/")
+OPEN_MODULES = {"callback", "run", "settings", "environment", "stacks", "template", "cluster"}
+OPEN_MODULES |= {"completion"}
+WITH_INTERNALS = ("_checkpoint/", "_profile/", "_diagnosis/")
 
 
 def private_members_of_run():
@@ -24,12 +25,12 @@ def private_members_of_run():
 def trespasses(path, source):
     """What the module at `path` uses that it must not."""
     found, private = [], private_members_of_run()
-    outside = not path.startswith("_engine/") and path != "__init__.py"
+    outside = not path.startswith("_run/") and path != "__init__.py"
     for node in ast.walk(ast.parse(source)):
         names = {getattr(node, field, None) for field in ("attr", "id", "name")}
         if "coordination_client" in names and path not in (
-            "_cluster/cluster.py",
-            "_common/private_jax.py",
+            "_run/cluster/cluster.py",
+            "_jax/private_jax.py",
         ):
             found.append("the private client")
         if not outside:
@@ -41,11 +42,10 @@ def trespasses(path, source):
             found += private & {getattr(argument, "value", None) for argument in node.args[1:2]}
         elif isinstance(node, ast.ImportFrom):
             for name in (f"{node.module}.{alias.name}" for alias in node.names):
-                module = name.removeprefix("flax_profiling._engine.").partition(".")[0]
-                # The trainer checks its callbacks as a run would.
-                allowed = OPEN_MODULES | ({"hooks"} if path == "_trainer.py" else set())
-                allowed |= {"onlooker", "answer"} if path.startswith("_script/") else set()
-                if name.startswith("flax_profiling._engine.") and module not in allowed:
+                module = name.removeprefix("flax_profiling._run.")
+                module = module.removeprefix("recording.").partition(".")[0]
+                allowed = OPEN_MODULES | ({"onlooker", "answer"} if "_script/" in path else set())
+                if name.startswith("flax_profiling._run.") and module not in allowed:
                     found.append(module)
         if "internals_of" in names and not path.startswith(WITH_INTERNALS):
             found.append("internals_of")
@@ -59,15 +59,15 @@ def test_nothing_reaches_past_the_public_run():
 @pytest.mark.parametrize(
     ("path", "source", "found"),
     [
-        ("_callbacks/goodput.py", "run._loop.session", ["_loop"]),
-        ("_callbacks/profile/windows.py", "self._run._settings", ["_settings"]),
-        ("_sinks/base.py", "getattr(run, '_opened')", ["_opened"]),
-        ("_sinks/base.py", "from flax_profiling._engine.session import Session", ["session"]),
-        ("_sinks/base.py", "from flax_profiling._engine import loop", ["loop"]),
-        ("_callbacks/health/peers.py", "internals_of(run)", ["internals_of"]),
-        ("_callbacks/health/peers.py", "private_jax.coordination_client()", ["the private client"]),
-        ("_engine/stopping.py", "private_jax.coordination_client()", ["the private client"]),
-        ("_callbacks/checkpoint/callback.py", "internals_of(run), self._settings", []),
+        ("_metrics/goodput.py", "run._loop.session", ["_loop"]),
+        ("_profile/windows.py", "self._run._settings", ["_settings"]),
+        ("_metrics/sinks/base.py", "getattr(run, '_opened')", ["_opened"]),
+        ("_metrics/sinks/base.py", "from flax_profiling._run.session import Session", ["session"]),
+        ("_metrics/sinks/base.py", "from flax_profiling._run import loop", ["loop"]),
+        ("_metrics/progress.py", "internals_of(run)", ["internals_of"]),
+        ("_metrics/progress.py", "private_jax.coordination_client()", ["the private client"]),
+        ("_run/stop/stopping.py", "private_jax.coordination_client()", ["the private client"]),
+        ("_checkpoint/callback.py", "internals_of(run), self._settings", []),
     ],
 )
 def test_each_kind_of_trespass_is_seen(path, source, found):

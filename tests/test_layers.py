@@ -9,24 +9,28 @@ import pytest
 from support.paths import ROOT
 
 PACKAGE = ROOT / "flax_profiling"
-# Each may import its own line and those below.
-LAYERS = [
-    ["__main__", "_cli"],
-    ["_trainer", "_from_config", "_script"],
-    ["_callbacks"],
-    ["_sinks", "_tracers"],
-    ["_engine"],
-    ["_cluster"],
-    ["_job", "_report"],
-    ["_analysis"],
-    ["_log"],
+# Each may import its own line and those below. A module belongs to the longest name that fits.
+TRAINING = [
+    ["_cli.run", "_run.trainer", "_from_config", "_script"],
+    ["_checkpoint", "_profile", "_metrics"],
+    ["_diagnosis.callback", "_diagnosis.live", "_diagnosis.probes"],
+    ["_metrics.sinks", "_metrics.memory", "_metrics.peak_flops", "_profile.tracers"],
+    ["_run"],
+    ["_run.cluster"],
+    ["_jax"],
+]
+READING = [
+    ["_job.job", "_report"],
+    ["_diagnosis"],
+    ["_job", "_profile.trace"],
+    ["_job.log"],
     ["_storage"],
     ["_common"],
-    ["_commands", "_forks"],
 ]
-DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
-TRAINING = {"_trainer", "_from_config", "_callbacks", "_sinks", "_tracers", "_engine", "_cluster"}
-TRAINING |= {"_script"}
+COMMANDS = ["__main__", "_cli"]
+DEPTH = {
+    part: depth for depth, layer in enumerate([COMMANDS, *TRAINING, *READING]) for part in layer
+}
 MODULES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 
 
@@ -52,6 +56,10 @@ def parts(path):
 def ours(path):
     names = (name.split(".") for name in imports(path))
     return [name[1:] for name in names if name[0] == "flax_profiling"]
+
+
+def layer(name):
+    return max((part for part in DEPTH if f"{'.'.join(name)}.".startswith(f"{part}.")), key=len)
 
 
 def import_cycle(package):
@@ -113,41 +121,47 @@ def test_back_ends_of_storage_are_opened_in_one_module():
 
 
 def test_imports_point_down():
-    upward = [(p, name) for p in MODULES for name in ours(p) if DEPTH[name[0]] < DEPTH[parts(p)[0]]]
-    assert upward == []
+    pairs = [(layer(parts(path)), layer(name), path) for path in MODULES for name in ours(path)]
+    # The command's own module is loaded only when it is given.
+    assert [(path, b) for a, b, path in pairs if DEPTH[b] < DEPTH[a] and a != "_cli.run"] == []
 
 
 def test_code_that_reads_jobs_imports_no_training_code():
+    training = {part for line in TRAINING for part in line}
     for path in MODULES:
-        if parts(path)[0] not in TRAINING and parts(path) != ("_cli", "run"):
-            assert not TRAINING & {name[0] for name in ours(path)}, path
-            assert ["_common", "private_jax"] not in [name[:2] for name in ours(path)], path
+        if layer(parts(path)) not in training:
+            assert not training & set(map(layer, ours(path))), path
             assert not {"jax", "flax", "orbax"} & {n.partition(".")[0] for n in imports(path)}, path
 
 
 def test_built_in_callbacks_do_not_import_each_other():
-    shared = {"memory", "peak_flops"}
     for path in MODULES:
-        if parts(path)[0] == "_callbacks":
-            names = [name for name in ours(path) if name[0] == "_callbacks"]
-            if parts(path)[1:] == (
-                "profile",
-                "triggers",
-            ):  # It adds the detector to a run that lacks it.
-                names = [name for name in names if name[2] != "slowness"]
-            others = {name[1] for name in names}
-            assert others <= {parts(path)[1], *shared}, path
+        if (own := layer(parts(path))) in TRAINING[1]:
+            others = [name for name in ours(path) if layer(name) in TRAINING[1] + TRAINING[2]]
+            if own == "_metrics":
+                assert not others, path
+            else:
+                # The profiler adds the rules of slow steps to a run that lacks them.
+                allowed = {own, "_diagnosis.live"} if path.name == "triggers.py" else {own}
+                assert set(map(layer, others)) <= allowed, path
+
+
+def test_rules_have_no_thread_and_no_clock():
+    for path in MODULES:
+        if layer(parts(path)) == "_diagnosis":
+            used = {name.partition(".")[0] for name in imports(path)}
+            assert not used & {"threading", "time", "datetime", "concurrent"}, path
 
 
 @pytest.mark.parametrize("private", ["jax._src", "jaxlib"])
-def test_private_jax_is_used_in_one_module(private):
+def test_private_jax_is_used_in_one_folder(private):
     users = [
-        path.name
+        parts(path)[0]
         for path in MODULES
         if any(name.startswith(private) for name in imports(path))
         or f'"{private}.' in path.read_text()
     ]
-    assert set(users) <= {"private_jax.py"}
+    assert set(users) <= {"_jax"}
 
 
 def test_the_frames_of_other_threads_are_taken_in_one_module():

@@ -3,12 +3,12 @@
 import argparse
 import shlex
 
-from flax_profiling._analysis.latest import latest_status
-from flax_profiling._analysis.table import counted
 from flax_profiling._cli.output import say
-from flax_profiling._job import load_job
-from flax_profiling._log.reader import RunLog
-from flax_profiling._log.requests import request_capture
+from flax_profiling._job.job import load_job
+from flax_profiling._job.latest import latest_status
+from flax_profiling._job.log.reader import RunLog
+from flax_profiling._job.log.requests import request_capture
+from flax_profiling._job.table import counted
 
 
 def run(options: argparse.Namespace) -> int:

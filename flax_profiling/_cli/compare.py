@@ -7,10 +7,10 @@ from collections.abc import Callable
 from posixpath import basename
 from typing import Any
 
-from flax_profiling._analysis.compare import PHASE_WORDS, compare, measure
-from flax_profiling._analysis.table import duration, shorten
 from flax_profiling._cli.output import print_json, say, section
-from flax_profiling._job import load_job
+from flax_profiling._job.compare import PHASE_WORDS, compare, measure
+from flax_profiling._job.job import load_job
+from flax_profiling._job.table import duration, shorten
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "step_interval_seconds": ("step interval, mean", duration),

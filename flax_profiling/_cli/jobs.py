@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from flax_profiling._analysis import goodput, history, sweep
-from flax_profiling._analysis.compare import flatten
-from flax_profiling._analysis.latest import latest_status
-from flax_profiling._analysis.metrics import final_values, last_loss, last_value, recent_rows
-from flax_profiling._analysis.sweep import Row
 from flax_profiling._common.errors import NotAJobError, describe
-from flax_profiling._job import enclosing_job
-from flax_profiling._log.reader import RunLog
-from flax_profiling._log.runs import find_runs
+from flax_profiling._job import goodput, history, sweep
+from flax_profiling._job.compare import flatten
+from flax_profiling._job.job import enclosing_job
+from flax_profiling._job.latest import latest_status
+from flax_profiling._job.log.reader import RunLog
+from flax_profiling._job.log.runs import find_runs
+from flax_profiling._job.metrics import final_values, last_loss, last_value, recent_rows
+from flax_profiling._job.sweep import Row
 from flax_profiling._storage.backends import open_store
 from flax_profiling._storage.store import Store
 

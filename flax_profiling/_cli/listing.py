@@ -2,10 +2,10 @@
 
 import argparse
 
-from flax_profiling._analysis.sweep import Row, columns_of
-from flax_profiling._analysis.table import columns, counted
 from flax_profiling._cli.jobs import read_jobs
 from flax_profiling._cli.output import print_json, say
+from flax_profiling._job.sweep import Row, columns_of
+from flax_profiling._job.table import columns, counted
 from flax_profiling._storage.backends import open_store
 
 _MAX_CONFIG_COLUMNS = 6

@@ -4,11 +4,11 @@ import statistics
 import time
 from typing import Any, NamedTuple
 
-from flax_profiling._analysis import phrases
-from flax_profiling._analysis.follow import Follower
-from flax_profiling._analysis.table import duration
-from flax_profiling._analysis.timeline import PHASES, TimedStep, phase_sums
-from flax_profiling._log.layout import loss_key
+from flax_profiling._job import phrases
+from flax_profiling._job.follow import Follower
+from flax_profiling._job.log.layout import loss_key
+from flax_profiling._job.table import duration
+from flax_profiling._job.timeline import PHASES, TimedStep, phase_sums
 from flax_profiling._report.processes import Process
 
 # The pace is that of the steps of this last stretch, or of the last few if they are long.

@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from flax_profiling._analysis.table import columns
 from flax_profiling._common.text import printable
+from flax_profiling._job.table import columns
 
 
 def print_json(value: Any) -> None:

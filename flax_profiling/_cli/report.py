@@ -6,7 +6,7 @@ import posixpath
 
 from flax_profiling._cli.jobs import holds_jobs, read_jobs
 from flax_profiling._cli.output import say
-from flax_profiling._job import load_job
+from flax_profiling._job.job import load_job
 from flax_profiling._report.render import render_page
 from flax_profiling._report.sweep import render_sweep
 from flax_profiling._storage.address import resolve

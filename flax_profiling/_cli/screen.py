@@ -10,10 +10,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from flax_profiling._analysis.table import duration, shorten
 from flax_profiling._cli.live import State, finding_text
 from flax_profiling._common.text import printable
 from flax_profiling._diagnosis.answer.verdict import verdict
+from flax_profiling._job.table import duration, shorten
 
 _TONES = {"good": "green", "warn": "yellow", "bad": "red"}
 _MAX_WIDTH = 120

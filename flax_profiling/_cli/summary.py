@@ -3,13 +3,13 @@
 import argparse
 from typing import Any
 
-from flax_profiling._analysis import phrases
-from flax_profiling._analysis.table import columns, counted, duration, goodput_table, shorten
 from flax_profiling._cli.output import print_json, say, section
 from flax_profiling._diagnosis.answer.ranking import line_of
 from flax_profiling._diagnosis.answer.verdict import verdict_lines
-from flax_profiling._job import load_job
-from flax_profiling._log.checkpoints import read_record
+from flax_profiling._job import phrases
+from flax_profiling._job.job import load_job
+from flax_profiling._job.log.checkpoints import read_record
+from flax_profiling._job.table import columns, counted, duration, goodput_table, shorten
 from flax_profiling._storage.store import Store
 
 _MAX_ROWS = 20

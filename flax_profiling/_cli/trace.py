@@ -7,14 +7,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from flax_profiling._analysis import notes
-from flax_profiling._analysis.phrases import op_origin
-from flax_profiling._analysis.summary import read_notes
-from flax_profiling._analysis.table import counted, duration, shorten
-from flax_profiling._analysis.trace import MAX_TRACE_BYTES, TraceError, summarize_trace
 from flax_profiling._cli.output import print_json, say, section
-from flax_profiling._job import load_job
-from flax_profiling._log import layout
+from flax_profiling._job import notes
+from flax_profiling._job.job import load_job
+from flax_profiling._job.log import layout
+from flax_profiling._job.phrases import op_origin
+from flax_profiling._job.summary import read_notes
+from flax_profiling._job.table import counted, duration, shorten
+from flax_profiling._profile.trace import MAX_TRACE_BYTES, TraceError, summarize_trace
 from flax_profiling._storage.backends import open_store
 from flax_profiling._storage.store import Store
 

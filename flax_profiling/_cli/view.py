@@ -8,7 +8,7 @@ import sys
 
 from flax_profiling._cli.jobs import holds_jobs
 from flax_profiling._cli.output import say
-from flax_profiling._job import load_job
+from flax_profiling._job.job import load_job
 from flax_profiling._storage.backends import open_store
 
 _HOST = "127.0.0.1"

@@ -6,12 +6,12 @@ import sys
 import time
 from collections.abc import Iterator
 
-from flax_profiling._analysis.follow import Follower
 from flax_profiling._cli.live import State, finding_text, state_of
 from flax_profiling._cli.output import say
 from flax_profiling._common.errors import describe
 from flax_profiling._diagnosis.answer.verdict import verdict_lines
-from flax_profiling._job import load_job
+from flax_profiling._job.follow import Follower
+from flax_profiling._job.job import load_job
 from flax_profiling._report.processes import Process, read_processes
 from flax_profiling._storage.store import Store
 

@@ -14,8 +14,8 @@ from flax_profiling._diagnosis.probes.program.rates import CountedRates
 from flax_profiling._diagnosis.probes.restart import RestartProbe
 from flax_profiling._diagnosis.probes.watchdog import Watchdog
 from flax_profiling._diagnosis.rules import RULES
-from flax_profiling._engine.callback import Builtin
-from flax_profiling._engine.run import Run
+from flax_profiling._run.callback import Builtin
+from flax_profiling._run.run import Run
 
 # The end hooks run in reverse, so the program is read before a crash is recorded.
 _PROBES = (

@@ -4,7 +4,7 @@ import itertools
 import statistics
 from collections.abc import Iterable
 
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
 
 _BLOCKS = 5
 LEAST_STEPS = 15

@@ -3,7 +3,7 @@
 import bisect
 from collections import Counter, deque
 
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
 
 GARBAGE_COLLECTOR = "Python's garbage collector"
 CORE_QUEUE = "the queue for a CPU core"

@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from flax_profiling._analysis.timeline import Timeline
 from flax_profiling._common.errors import BUG_ADVICE, describe
 from flax_profiling._diagnosis.arbiter import Arbiter
 from flax_profiling._diagnosis.finding import Finding, Json
 from flax_profiling._diagnosis.rule import Context, Rule
 from flax_profiling._diagnosis.steps import Steps, Timed
-from flax_profiling._log.layout import Event
-from flax_profiling._log.reader import RunLog, rows_of
+from flax_profiling._job.log.layout import Event
+from flax_profiling._job.log.reader import RunLog, rows_of
+from flax_profiling._job.timeline import Timeline
 
 # Steps reach the rules in batches, since one call for each would cost more than the rules do.
 _BATCH_SECONDS = 0.25

@@ -15,10 +15,10 @@ from flax_profiling._diagnosis.rules.recompile import Recompile
 from flax_profiling._diagnosis.rules.slow_steps import SlowSteps
 from flax_profiling._diagnosis.rules.straggler import Straggler
 from flax_profiling._diagnosis.steps import Timed
-from flax_profiling._engine.callback import Builtin
-from flax_profiling._engine.run import Run, internals_of
-from flax_profiling._log.layout import Event
-from flax_profiling._tracers.base import OWNER
+from flax_profiling._job.log.layout import Event
+from flax_profiling._profile.tracers.base import OWNER
+from flax_profiling._run.callback import Builtin
+from flax_profiling._run.run import Run, internals_of
 
 # What a profiler needs to capture on an anomaly, in a run that has no `HealthCallback`.
 TIMING_RULES = (Recompile, SlowSteps, InputBound, Straggler)

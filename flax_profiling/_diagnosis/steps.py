@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
 
 # Causes before effects: a wait in an early phase on one process shows in a later one on its peers.
 PHASES = ("data", "between_steps", "dispatch", "device")

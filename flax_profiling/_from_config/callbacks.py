@@ -5,23 +5,23 @@ from typing import Any
 
 import jax
 
-from flax_profiling._callbacks.checkpoint.callback import CheckpointCallback
-from flax_profiling._callbacks.goodput import GoodputCallback
-from flax_profiling._callbacks.metrics import MetricsCallback
-from flax_profiling._callbacks.profile.callback import ProfileCallback
-from flax_profiling._callbacks.profile.delivery import Reporter
-from flax_profiling._callbacks.progress import ProgressCallback
+from flax_profiling._checkpoint.callback import CheckpointCallback
 from flax_profiling._common import checks
 from flax_profiling._diagnosis.callback import HealthCallback
-from flax_profiling._engine.callback import Callback
 from flax_profiling._from_config.evaluate import ConfiguredEval
 from flax_profiling._from_config.keys import Keys
 from flax_profiling._from_config.unused import warn_of_unused
-from flax_profiling._sinks.base import Sink
-from flax_profiling._sinks.jsonl import JsonlSink
-from flax_profiling._sinks.mldiagnostics.sink import MLDiagnosticsSink
-from flax_profiling._sinks.tensorboard import TensorBoardSink
-from flax_profiling._sinks.wandb import WandbSink
+from flax_profiling._metrics.goodput import GoodputCallback
+from flax_profiling._metrics.metrics import MetricsCallback
+from flax_profiling._metrics.progress import ProgressCallback
+from flax_profiling._metrics.sinks.base import Sink
+from flax_profiling._metrics.sinks.jsonl import JsonlSink
+from flax_profiling._metrics.sinks.mldiagnostics.sink import MLDiagnosticsSink
+from flax_profiling._metrics.sinks.tensorboard import TensorBoardSink
+from flax_profiling._metrics.sinks.wandb import WandbSink
+from flax_profiling._profile.callback import ProfileCallback
+from flax_profiling._profile.delivery import Reporter
+from flax_profiling._run.callback import Callback
 
 _TPU_COUNTS = {
     "tpu_num_chips_to_profile_per_task": 1,

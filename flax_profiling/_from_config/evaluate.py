@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from flax_profiling._callbacks.evaluate import EvalCallback
-from flax_profiling._engine.callback import Step
-from flax_profiling._engine.run import Run
+from flax_profiling._metrics.evaluate import EvalCallback
+from flax_profiling._run.callback import Step
+from flax_profiling._run.run import Run
 
 _LOSSES = ("loss", "eval/loss", "avg_loss", "eval/avg_loss")
 

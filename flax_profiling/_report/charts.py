@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from flax_profiling._analysis import goodput, phrases
-from flax_profiling._analysis.table import byte_size, duration, shorten
 from flax_profiling._common.text import printable
-from flax_profiling._log.layout import STEP_INTERVAL, STEP_TIME, loss_key
-from flax_profiling._log.reader import RunLog
+from flax_profiling._job import goodput, phrases
+from flax_profiling._job.log.layout import STEP_INTERVAL, STEP_TIME, loss_key
+from flax_profiling._job.log.reader import RunLog
+from flax_profiling._job.table import byte_size, duration, shorten
 from flax_profiling._report.curves import metric_curves
 from flax_profiling._report.lanes import Lane, draw_lane, slots_of
 from flax_profiling._report.processes import Process

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flax_profiling._analysis.series import read_series
-from flax_profiling._analysis.timeline import PHASES
-from flax_profiling._log.layout import loss_key
-from flax_profiling._log.reader import RunLog
+from flax_profiling._job.log.layout import loss_key
+from flax_profiling._job.log.reader import RunLog
+from flax_profiling._job.series import read_series
+from flax_profiling._job.timeline import PHASES
 
 MAX_METRICS = 60
 _BUCKETS = 2048

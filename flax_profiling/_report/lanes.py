@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from flax_profiling._analysis import goodput
-from flax_profiling._analysis.history import sources
-from flax_profiling._analysis.stretches import Cell, Stretch, read_stretches, stretch_size
-from flax_profiling._log.reader import RunLog
+from flax_profiling._job import goodput
+from flax_profiling._job.history import sources
+from flax_profiling._job.log.reader import RunLog
+from flax_profiling._job.stretches import Cell, Stretch, read_stretches, stretch_size
 from flax_profiling._report.curves import Curve, PhaseCurve
 
 _CELLS_A_LANE = 3000

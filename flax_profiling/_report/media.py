@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from flax_profiling._analysis.metrics import limits
-from flax_profiling._log.layout import Event
-from flax_profiling._log.reader import RunLog
+from flax_profiling._job.log.layout import Event
+from flax_profiling._job.log.reader import RunLog
+from flax_profiling._job.metrics import limits
 from flax_profiling._storage.store import Store
 
 _MAX_KEYS = 60

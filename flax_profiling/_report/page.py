@@ -11,10 +11,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from flax_profiling._analysis import phrases
-from flax_profiling._analysis.table import counted, duration, shorten
 from flax_profiling._common.text import printable
 from flax_profiling._diagnosis.answer.ranking import line_of
+from flax_profiling._job import phrases
+from flax_profiling._job.table import counted, duration, shorten
 
 # Each reads on a light and on a dark background.
 COLOURS = {

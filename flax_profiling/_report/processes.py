@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from flax_profiling._analysis.history import unread_bytes
-from flax_profiling._analysis.timeline import PHASES, phase_sums, timed_steps
-from flax_profiling._log import layout
-from flax_profiling._log.reader import RunLog
+from flax_profiling._job.history import unread_bytes
+from flax_profiling._job.log import layout
+from flax_profiling._job.log.reader import RunLog
+from flax_profiling._job.timeline import PHASES, phase_sums, timed_steps
 from flax_profiling._storage.store import Store
 
 _MAX_LANES = 16

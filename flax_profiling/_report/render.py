@@ -3,16 +3,16 @@
 import statistics
 from typing import Any
 
-from flax_profiling._analysis import phrases
-from flax_profiling._analysis.compare import flatten, typical_capture
-from flax_profiling._analysis.metrics import last_loss, mean_rate, recent_rows
-from flax_profiling._analysis.summary import summarize
-from flax_profiling._analysis.table import duration
-from flax_profiling._analysis.timeline import timed_steps
 from flax_profiling._diagnosis.answer.losses import restart_seconds
 from flax_profiling._diagnosis.answer.verdict import verdict
-from flax_profiling._log.checkpoints import read_record
-from flax_profiling._log.reader import RunLog
+from flax_profiling._job import phrases
+from flax_profiling._job.compare import flatten, typical_capture
+from flax_profiling._job.log.checkpoints import read_record
+from flax_profiling._job.log.reader import RunLog
+from flax_profiling._job.metrics import last_loss, mean_rate, recent_rows
+from flax_profiling._job.summary import summarize
+from flax_profiling._job.table import duration
+from flax_profiling._job.timeline import timed_steps
 from flax_profiling._report.charts import chart_data, style_of
 from flax_profiling._report.media import read_media
 from flax_profiling._report.page import COLOURS, fill_page, template

@@ -5,11 +5,11 @@ import posixpath
 from collections import defaultdict
 from typing import Any
 
-from flax_profiling._analysis.summary import summarize
-from flax_profiling._analysis.sweep import Column, Row, columns_of
 from flax_profiling._common.errors import describe
 from flax_profiling._common.text import printable
-from flax_profiling._log.reader import RunLog
+from flax_profiling._job.log.reader import RunLog
+from flax_profiling._job.summary import summarize
+from flax_profiling._job.sweep import Column, Row, columns_of
 from flax_profiling._report.charts import menu
 from flax_profiling._report.curves import metric_curves
 from flax_profiling._report.lanes import draw_lane, slots_of

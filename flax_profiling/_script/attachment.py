@@ -7,10 +7,6 @@ from collections.abc import Callable
 from flax_profiling._script import imports, signals, threads, words
 from flax_profiling._script.options import Options
 
-_TRAINING_CODE = frozenset(
-    f"flax_profiling.{part}" for part in ("_engine", "_callbacks", "_sinks", "_trainer")
-)
-
 
 class Attachment:
     def __init__(self, options: Options) -> None:
@@ -24,7 +20,7 @@ class Attachment:
         threads.hide()
 
     def on_import(self) -> None:
-        if _TRAINING_CODE.isdisjoint(sys.modules):
+        if "flax_profiling._run" not in sys.modules:
             self.observe()
         else:  # It is this library that imports JAX, for the script.
             words.say("The script uses flax_profiling itself, and is left to it.")

@@ -11,15 +11,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from flax_profiling._callbacks.goodput import GoodputCallback
-from flax_profiling._callbacks.metrics import MetricsCallback
-from flax_profiling._callbacks.profile.callback import ProfileCallback
-from flax_profiling._callbacks.profile.limit import Limit
 from flax_profiling._common.errors import BUG_ADVICE, describe
 from flax_profiling._diagnosis.callback import HealthCallback
-from flax_profiling._engine.answer import answer
-from flax_profiling._engine.onlooker import Onlooker
-from flax_profiling._log import layout
+from flax_profiling._job.log import layout
+from flax_profiling._metrics.goodput import GoodputCallback
+from flax_profiling._metrics.metrics import MetricsCallback
+from flax_profiling._profile.callback import ProfileCallback
+from flax_profiling._profile.limit import Limit
+from flax_profiling._run.answer import answer
+from flax_profiling._run.onlooker import Onlooker
 from flax_profiling._script import imports, words
 from flax_profiling._script.functions import Function
 from flax_profiling._script.options import Options

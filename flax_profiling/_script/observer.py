@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from flax_profiling._engine import environment, onlooker
+from flax_profiling._run import environment, onlooker
 from flax_profiling._script import imports, signals, words
 from flax_profiling._script.functions import Function, Functions, flags_of
 from flax_profiling._script.job import ScriptJob

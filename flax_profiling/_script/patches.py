@@ -50,7 +50,7 @@ def _in_place_of(original: Any, call: Callable[..., Any]) -> Any:
 
 def _after(action: Callable[[], object], original: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if sys._getframe(1).f_globals.get("__package__") != "flax_profiling._tracers":
+        if sys._getframe(1).f_globals.get("__package__") != "flax_profiling._profile.tracers":
             action()
         try:
             return original(*args, **kwargs)

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_profiling._engine.completion import Completions
+from flax_profiling._run.recording.completion import Completions
 from flax_profiling._script.functions import Function
 from flax_profiling._script.returns import Scalar
 

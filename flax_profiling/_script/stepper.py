@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flax_profiling._engine.callback import Step
-from flax_profiling._engine.onlooker import Onlooker
+from flax_profiling._run.callback import Step
+from flax_profiling._run.onlooker import Onlooker
 from flax_profiling._script import words
 from flax_profiling._script.functions import Function
 from flax_profiling._script.search import Choice

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._analysis import trace
 from flax_profiling._diagnosis.live import Diagnosis
 from flax_profiling._diagnosis.probes import holders, memory
 from flax_profiling._diagnosis.rules.memory_growth import MemoryGrowth
 from flax_profiling._diagnosis.trends import Growth, Point
-from flax_profiling._tracers.base import OWNER, a_trace_takes_memory, handling_a_trace
-from flax_profiling._tracers.xplane import XplaneTracer
+from flax_profiling._profile import trace
+from flax_profiling._profile.tracers.base import OWNER, a_trace_takes_memory, handling_a_trace
+from flax_profiling._profile.tracers.xplane import XplaneTracer
 from support.facts import Facts
 from support.helpers import findings, fit, tiny_step
 

@@ -16,7 +16,7 @@ from flax_profiling._diagnosis import live
 from flax_profiling._diagnosis.judge import replay
 from flax_profiling._diagnosis.rule import Rule
 from flax_profiling._diagnosis.rules import KINDS, RULES
-from flax_profiling._log.reader import RunLog
+from flax_profiling._job.log.reader import RunLog
 from flax_profiling._storage.backends import open_store
 from support.facts import Facts
 from support.helpers import fit
@@ -94,7 +94,7 @@ def test_rules_import_no_jax_and_no_run():
     code += "print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "flax_profiling._diagnosis.rules.hang" in loaded
-    assert not {"jax", "flax_profiling._diagnosis.live", "flax_profiling._engine"} & set(loaded)
+    assert not {"jax", "flax_profiling._diagnosis.live", "flax_profiling._run"} & set(loaded)
 
 
 def test_the_page_of_findings_is_generated_and_has_every_kind_that_is_reported():

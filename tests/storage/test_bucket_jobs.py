@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._analysis.summary import read_notes
+from flax_profiling._job.summary import read_notes
 from flax_profiling._storage.backends import open_workspace
 from flax_profiling._storage.bucket import store as bucket_module
 from flax_profiling._storage.bucket import uploader
@@ -159,7 +159,7 @@ KILLED = """
 import os, signal, sys
 import flax_profiling as fp
 from support.helpers import At, fit, wait_until
-from flax_profiling._log.reader import RunLog
+from flax_profiling._job.log.reader import RunLog
 from flax_profiling._storage.bucket import store as bucket
 
 bucket.RETRY_SECONDS = 0.5

@@ -8,8 +8,8 @@ import textwrap
 
 import pytest
 
-from flax_profiling._analysis.status import RECENT_SECONDS
-from flax_profiling._log.reader import read_records, records_of_all_runs
+from flax_profiling._job.log.reader import read_records, records_of_all_runs
+from flax_profiling._job.status import RECENT_SECONDS
 from flax_profiling._storage.atomic import write_whole
 from flax_profiling._storage.backends import open_store, open_workspace
 from flax_profiling._storage.bucket import cadence, extend, merge, uploader
@@ -267,7 +267,7 @@ def test_small_notes_are_read_without_a_request_each(bucket, begin):
 
 FULL_DISK = """
     import json, resource, sys, time
-    from flax_profiling._log.writer import LogWriter
+    from flax_profiling._job.log.writer import LogWriter
     from flax_profiling._storage.backends import open_workspace
 
     failures = []

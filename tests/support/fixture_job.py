@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 import flax_profiling as fp
-from flax_profiling._analysis import totals
-from flax_profiling._log.layout import FORMAT
+from flax_profiling._job import totals
+from flax_profiling._job.log.layout import FORMAT
 from support.helpers import At, wait_until
 from support.paths import ROOT
 

@@ -4,8 +4,8 @@ import json
 import math
 from pathlib import Path
 
-from flax_profiling._analysis.totals import EventTotals, MetricTotals
-from flax_profiling._log import layout
+from flax_profiling._job.log import layout
+from flax_profiling._job.totals import EventTotals, MetricTotals
 
 START = 1_700_000_000.0
 

@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 
 import flax_profiling as fp
-from flax_profiling._engine import environment
+from flax_profiling._run import environment
 
 _COMPILE = "/jax/core/compile/backend_compile_duration"
 

@@ -2,7 +2,7 @@
 
 import itertools
 
-from flax_profiling._analysis.trace import schema, summarize_trace
+from flax_profiling._profile.trace import schema, summarize_trace
 
 
 class Space:

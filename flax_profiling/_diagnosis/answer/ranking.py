@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from flax_profiling._analysis.table import byte_size, duration
 from flax_profiling._diagnosis.answer import losses
 from flax_profiling._diagnosis.rules import kind_of
+from flax_profiling._job.table import byte_size, duration
 
 MAX_ACTIONS = 3
 # A finding whose cost is below this share of the steps' time is listed, and not recommended.

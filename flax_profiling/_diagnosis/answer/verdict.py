@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from flax_profiling._analysis.table import counted, duration
 from flax_profiling._common.text import printable
 from flax_profiling._diagnosis.answer import losses
 from flax_profiling._diagnosis.answer.ranking import MAX_ACTIONS, Action, all_advice
 from flax_profiling._diagnosis.rules import kind_of
+from flax_profiling._job.table import counted, duration
 
 _STATUS = {
     "running": "Running, at step {step}",

@@ -3,14 +3,14 @@
 import re
 import traceback
 
-from flax_profiling._callbacks.memory import read_memory
 from flax_profiling._common.errors import describe
 from flax_profiling._common.redact import redact_text
 from flax_profiling._diagnosis.live import Diagnosis
 from flax_profiling._diagnosis.probes.holders import live_arrays
 from flax_profiling._diagnosis.rules.crash import is_out_of_memory
-from flax_profiling._engine.callback import Builtin
-from flax_profiling._engine.run import Run, internals_of
+from flax_profiling._metrics.memory import read_memory
+from flax_profiling._run.callback import Builtin
+from flax_profiling._run.run import Run, internals_of
 
 _LARGEST_ARRAYS = 10
 _PEER_FAILED = re.compile(r"Process \d+ failed: ")

@@ -9,7 +9,7 @@ from typing import Any
 
 from flax_profiling._common.worker import take_all
 from flax_profiling._diagnosis.probes.garbage import Collector
-from flax_profiling._engine.stacks import place
+from flax_profiling._run.stacks import place
 
 _LEAST_WAIT_SECONDS = 0.01
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import jax
 import psutil
 
-from flax_profiling._callbacks.memory import IN_USE, LIMIT, read_device
 from flax_profiling._diagnosis.live import Diagnosis
 from flax_profiling._diagnosis.probes import holders, source
 from flax_profiling._diagnosis.steps import Timed
-from flax_profiling._engine.callback import Builtin, Step
-from flax_profiling._engine.run import Run
-from flax_profiling._tracers.base import a_trace_takes_memory
+from flax_profiling._metrics.memory import IN_USE, LIMIT, read_device
+from flax_profiling._profile.tracers.base import a_trace_takes_memory
+from flax_profiling._run.callback import Builtin, Step
+from flax_profiling._run.run import Run
 
 _WARM_UP_STEPS = 2
 _MAX_CENSUSES = 12

@@ -12,10 +12,10 @@ from flax_profiling._common.errors import logger
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._diagnosis.live import Diagnosis
 from flax_profiling._diagnosis.rules.nonfinite import listed, matches
-from flax_profiling._engine.callback import Builtin, Step
-from flax_profiling._engine.completion import all_ready
-from flax_profiling._engine.run import Run
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
+from flax_profiling._run.callback import Builtin, Step
+from flax_profiling._run.recording.completion import all_ready
+from flax_profiling._run.run import Run
 
 KINDS = ("nan", "inf")
 # A name that no metric has had for so many steps is probably a mistake.

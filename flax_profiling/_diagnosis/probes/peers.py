@@ -8,7 +8,7 @@ from flax_profiling._diagnosis.finding import Finding
 from flax_profiling._diagnosis.judge import Judge
 from flax_profiling._diagnosis.merger import Digest, Merger
 from flax_profiling._diagnosis.rules.straggler import Straggler, recent_steps
-from flax_profiling._engine.run import Run
+from flax_profiling._run.run import Run
 
 _MIN_INTERVAL_SECONDS = 0.5
 _REQUESTS_PER_SECOND = 100

@@ -7,16 +7,16 @@ import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from flax_profiling._analysis.table import shorten
-from flax_profiling._analysis.timeline import Timeline
 from flax_profiling._common.errors import describe, logger
 from flax_profiling._common.worker import spawn
 from flax_profiling._diagnosis.first_wait import FirstWait, block_means
 from flax_profiling._diagnosis.live import Diagnosis
-from flax_profiling._engine.callback import Builtin
-from flax_profiling._engine.environment import describe_process
-from flax_profiling._engine.run import Run
-from flax_profiling._log.reader import RunLog
+from flax_profiling._job.log.reader import RunLog
+from flax_profiling._job.table import shorten
+from flax_profiling._job.timeline import Timeline
+from flax_profiling._run.callback import Builtin
+from flax_profiling._run.environment import describe_process
+from flax_profiling._run.run import Run
 from flax_profiling._storage.backends import open_store
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")

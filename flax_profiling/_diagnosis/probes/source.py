@@ -13,7 +13,7 @@ from typing import Any
 
 from flax_profiling._common.frames import outwards
 from flax_profiling._diagnosis.finding import Line
-from flax_profiling._engine.stacks import LIBRARIES
+from flax_profiling._run.stacks import LIBRARIES
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)

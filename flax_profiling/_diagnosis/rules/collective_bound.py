@@ -1,9 +1,9 @@
 """The devices spend much of a capture waiting on collectives."""
 
-from flax_profiling._analysis.table import byte_size
 from flax_profiling._diagnosis.finding import UNDER_WAY, Finding, Json, Kind, at
 from flax_profiling._diagnosis.rule import Context, Findings, Rule
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
+from flax_profiling._job.table import byte_size
 
 _SHARE = 0.3
 # The most that a collective between one process's CPU devices takes: once, and for each byte.

@@ -3,10 +3,10 @@
 from collections import deque
 from typing import Any
 
-from flax_profiling._analysis.table import byte_size
 from flax_profiling._diagnosis.finding import Finding, Json, Kind, is_of_last_attempt
 from flax_profiling._diagnosis.rule import Context, Findings, Rule
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
+from flax_profiling._job.table import byte_size
 
 _LAST_STEPS = 10
 _MAX_METRICS = 50

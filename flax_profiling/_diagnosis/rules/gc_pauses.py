@@ -10,7 +10,7 @@ from flax_profiling._diagnosis.rule import Context, Findings
 from flax_profiling._diagnosis.rules.host_sync import FLOOR_SECONDS, Cause
 from flax_profiling._diagnosis.rules.host_wastes import Wastes
 from flax_profiling._diagnosis.steps import Timed
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
 
 _GAIN = 1.08
 # Every program has a long collection now and then, so so many steps must have had one.

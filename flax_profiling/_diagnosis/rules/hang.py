@@ -2,7 +2,7 @@
 
 from flax_profiling._diagnosis.finding import Finding, Json, Kind, is_of_last_attempt
 from flax_profiling._diagnosis.rule import Context, Findings, Rule
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
 
 STEP_PHASES = ("data", "step", "between_steps")
 # For what has no precedent in the run: the start, a compile, the first span of a name, the end.

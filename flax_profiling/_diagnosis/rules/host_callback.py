@@ -2,7 +2,7 @@
 
 from flax_profiling._diagnosis.finding import Finding, Kind, at
 from flax_profiling._diagnosis.rule import Findings, Rule
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
 
 _MAX_NAMED = 3
 

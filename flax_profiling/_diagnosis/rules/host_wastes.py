@@ -16,7 +16,7 @@ from flax_profiling._diagnosis.rules.host_work import (
     work_in,
 )
 from flax_profiling._diagnosis.steps import Timed
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
 
 # Shorter steps are all overhead, and looking at the host would slow them.
 SHORT_STEP_SECONDS = 0.001

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from flax_profiling._diagnosis.finding import Finding, Kind, step_time
 from flax_profiling._diagnosis.rule import HOLD_SECONDS, UPDATE_SECONDS, Context, Findings, Rule
 from flax_profiling._diagnosis.steps import Timed
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
 
 _SHARE = 0.15
 _FLOOR_SECONDS = 0.002

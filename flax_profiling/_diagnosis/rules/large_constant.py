@@ -1,9 +1,9 @@
 """The step closes over a large array."""
 
-from flax_profiling._analysis.table import byte_size
 from flax_profiling._diagnosis.finding import Finding, Kind, at
 from flax_profiling._diagnosis.rule import Context, Findings, Rule
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
+from flax_profiling._job.table import byte_size
 
 LEAST_BYTES = 64_000_000
 

@@ -2,11 +2,11 @@
 
 import math
 
-from flax_profiling._analysis.table import byte_size, duration
 from flax_profiling._diagnosis.finding import Finding, Kind, at
 from flax_profiling._diagnosis.rule import Context, Findings, Rule
 from flax_profiling._diagnosis.trends import Growth, Point, Trend
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
+from flax_profiling._job.table import byte_size, duration
 
 # Growth is reported as the run goes once it has lasted so long and taken so much, ...
 _PATIENCE = ((12.0, 256e6), (600.0, 0.0))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from flax_profiling._diagnosis.finding import Finding, Json, Kind, is_of_last_attempt
 from flax_profiling._diagnosis.rule import Context, Findings, Rule
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
 
 _MAX_LISTED = 8
 _MAX_TOLD = 5

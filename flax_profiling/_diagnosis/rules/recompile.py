@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from flax_profiling._diagnosis.finding import Finding, Kind
 from flax_profiling._diagnosis.rule import Context, Findings, Rule
 from flax_profiling._diagnosis.steps import Timed
-from flax_profiling._log.events import OWN_PREFIX
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.events import OWN_PREFIX
+from flax_profiling._job.log.layout import Event
 
 _EAGER = "operations outside jit"
 _OWN_SPANS = ("checkpoint_save", "checkpoint_restore", "profiler")

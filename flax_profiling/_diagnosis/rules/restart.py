@@ -5,7 +5,7 @@ import statistics
 from flax_profiling._diagnosis.finding import Finding, Kind, at, step_time
 from flax_profiling._diagnosis.first_wait import LEAST_STEPS, FirstWait, block_means
 from flax_profiling._diagnosis.rule import Context, Findings, Rule
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
 
 # Steps must take so many times as long and so many seconds more. Short ones wander further.
 _SLOWER = ((1.2, 0.003), (1.5, 0.001))

@@ -10,7 +10,7 @@ from flax_profiling._diagnosis.holdups import CORE_QUEUE, GARBAGE_COLLECTOR, HOS
 from flax_profiling._diagnosis.rule import UPDATE_SECONDS, Context, Findings, Rule
 from flax_profiling._diagnosis.rules import input_bound
 from flax_profiling._diagnosis.steps import DOING, PHASES, Timed
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
 
 _HISTORY = 128
 _MIN_HISTORY = 5

@@ -22,7 +22,7 @@ from flax_profiling._common.worker import in_background
 from flax_profiling._diagnosis.probes.garbage import Collector
 from flax_profiling._diagnosis.probes.host.arguments import is_given_an_array
 from flax_profiling._diagnosis.rules.hang import STEP_PHASES
-from flax_profiling._engine.run import Run
+from flax_profiling._run.run import Run
 
 _SPACING_SECONDS = 0.002
 # Past so many looks, they thin out as the burst goes on.

@@ -27,7 +27,7 @@ _TREES = re.compile(r"jax\._src\.tree|flax\.(nnx|core|struct|traverse_util)\b|eq
 # What these do is the doing of their caller.
 _HELPERS = {"jax", "jaxlib", "numpy", *sys.stdlib_module_names}
 _QUEUES = ("queue", "multiprocessing.queues")
-_BATCHES = "flax_profiling._engine.data"
+_BATCHES = "flax_profiling._run.data.data"
 
 
 class _Frame(NamedTuple):

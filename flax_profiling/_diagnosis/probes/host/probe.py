@@ -12,9 +12,9 @@ from flax_profiling._diagnosis.probes.host.shares import profile_of
 from flax_profiling._diagnosis.rules.host_sync import READ_GAIN
 from flax_profiling._diagnosis.rules.host_wastes import SHORT_STEP_SECONDS, causes_in
 from flax_profiling._diagnosis.steps import Timed
-from flax_profiling._engine.callback import Builtin, Step
-from flax_profiling._engine.run import Run
-from flax_profiling._tracers.base import OWNER
+from flax_profiling._profile.tracers.base import OWNER
+from flax_profiling._run.callback import Builtin, Step
+from flax_profiling._run.run import Run
 
 # A burst has seen enough once it has reached the steps and the seconds of any of these.
 _ENOUGH = ((8, 1.0), (4, 3.0))

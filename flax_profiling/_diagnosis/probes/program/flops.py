@@ -4,13 +4,13 @@ import math
 import re
 from typing import NamedTuple
 
-from flax_profiling._analysis.trace.categories import COLLECTIVES, op_category
 from flax_profiling._diagnosis.probes.program.hlo_text import (
     Array,
     Computation,
     Instruction,
     Module,
 )
+from flax_profiling._profile.trace.categories import COLLECTIVES, op_category
 
 _PRODUCTS = ("dot", "scaled-dot", "ragged-dot", "convolution", "custom-call", "custom-call-start")
 _CALLS = ("fusion", "fusion-start", "call", "call-start", "async-start")

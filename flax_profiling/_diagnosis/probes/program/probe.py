@@ -19,10 +19,10 @@ from flax_profiling._diagnosis.probes.program import executables
 from flax_profiling._diagnosis.probes.program.executables import Results
 from flax_profiling._diagnosis.probes.program.reading import Program
 from flax_profiling._diagnosis.probes.program.step import StepPrograms
-from flax_profiling._engine.callback import Builtin, Step
-from flax_profiling._engine.run import Run
-from flax_profiling._log.events import Program as Summary
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.events import Program as Summary
+from flax_profiling._job.log.layout import Event
+from flax_profiling._run.callback import Builtin, Step
+from flax_profiling._run.run import Run
 
 # A loop that compiles in every step has a finding for that, and gains nothing from more reading.
 _MAX_READS = 10

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import jax
 
-from flax_profiling._callbacks.peak_flops import peak_flops
 from flax_profiling._common.errors import logger
-from flax_profiling._engine.callback import Builtin
-from flax_profiling._engine.run import Run
-from flax_profiling._log.layout import Event
+from flax_profiling._job.log.layout import Event
+from flax_profiling._metrics.peak_flops import peak_flops
+from flax_profiling._run.callback import Builtin
+from flax_profiling._run.run import Run
 
 
 class CountedRates(Builtin):

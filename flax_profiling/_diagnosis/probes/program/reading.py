@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from flax_profiling._analysis.trace.categories import COLLECTIVES, op_category
-from flax_profiling._analysis.trace.scopes import parse_op_name
 from flax_profiling._diagnosis.finding import Line
 from flax_profiling._diagnosis.probes import source
 from flax_profiling._diagnosis.probes.program import shardings
@@ -19,6 +17,8 @@ from flax_profiling._diagnosis.probes.program.hlo_text import (
     Module,
 )
 from flax_profiling._diagnosis.rules.large_constant import LEAST_BYTES
+from flax_profiling._profile.trace.categories import COLLECTIVES, op_category
+from flax_profiling._profile.trace.scopes import parse_op_name
 
 _MAX_HOPS = 20
 

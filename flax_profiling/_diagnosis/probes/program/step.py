@@ -6,7 +6,7 @@ from flax_profiling._diagnosis.finding import Line
 from flax_profiling._diagnosis.probes.program import executables
 from flax_profiling._diagnosis.probes.program.executables import Results
 from flax_profiling._diagnosis.probes.program.reading import Program
-from flax_profiling._log import events
+from flax_profiling._job.log import events
 
 _MAX_COLLECTIVES = 20
 _SAME_FLOPS = 0.02

@@ -1,1 +1,0 @@
-"""Pure functions of event logs and traces."""

@@ -1,1 +1,0 @@
-"""The built-in callbacks. None imports another."""

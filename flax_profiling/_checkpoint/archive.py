@@ -1,0 +1,237 @@
+"""One run's saves of checkpoints, and what becomes of a save that fails."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from flax_profiling._checkpoint import interrupts, probe
+from flax_profiling._checkpoint.folder import PROBE, Folder
+from flax_profiling._checkpoint.notes import Notes
+from flax_profiling._checkpoint.writer import Failed, Writer, on_all
+from flax_profiling._common.errors import describe
+from flax_profiling._common.signals import pass_on_interrupt
+from flax_profiling._common.worker import spawn
+from flax_profiling._run.cluster.cluster import Cluster
+
+_MAX_FAILURES = 5
+# A store that takes no small write for so long is down, and not just slow.
+_SILENCE_SECONDS = 5.0
+_ROUND_SECONDS = 1.0
+
+
+class Archive:
+    """Between `wait` and the next `save`, `steps` and `failures` are the same on all processes."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        cluster: Cluster,
+        report: Callable[..., None],
+        check_ownership: Callable[[], object],
+        on_saved: Callable[[int], object],
+    ) -> None:
+        self._folder = folder
+        self._cluster = cluster
+        self._report = report
+        self._check_ownership = check_ownership
+        self._on_saved = on_saved
+        self.url = folder.url
+        # Those found at the start, then those saved. All but the last may have been pruned.
+        self.steps: list[int] = []
+        # In a row.
+        self.failures = 0
+        self._failure: OSError | None = None
+        self._overtaken: Exception | None = None
+        self._untidy = False
+        self._writer: Writer | None = None
+        self._abandoned = False
+        self._idle = threading.Event()
+        self._idle.set()
+        self._asker: threading.Thread | None = None
+        self._down = False
+        self._silent_since: float | None = None
+
+    @property
+    def is_saving(self) -> bool:
+        return not (self._idle.is_set() or self._abandoned)
+
+    @property
+    def is_overtaken(self) -> bool:
+        return self._overtaken is not None
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self.is_overtaken or self.failures >= _MAX_FAILURES
+
+    @interrupts.never_disguised()
+    def open(self) -> None:
+        """Lists the checkpoints, and proves that one can be saved and read. A collective."""
+        folder, cluster = self._folder, self._cluster
+        folder.check_shared(cluster)
+
+        def look() -> list[Any]:
+            steps = folder.open()
+            with self._tidying():
+                folder.clear()
+            return [steps, f"{PROBE}{os.urandom(4).hex()}"]
+
+        try:
+            self.steps, name = on_all(cluster, look, only_first=True)
+        except Failed as error:
+            raise OSError(f"Cannot read {self.url}: {error}") from error
+        try:
+            probe.prove(folder, name, cluster)
+        finally:
+            if cluster.index == 0:
+                with self._tidying():
+                    folder.remove_probe(name)
+
+    def save(self, step: int, items: Any, notes: Notes) -> None:
+        """Returns once the state is copied, so that the next step may take its buffers."""
+        writer = self._writer = Writer(
+            self._cluster, self._folder.in_place, lambda: self._prepare(step), self._own
+        )
+        try:
+            writer.begin(self._folder.path(step), items, notes)
+        except Failed as error:
+            self._failed(step, error)
+            return
+        except Exception as error:
+            pass_on_interrupt(error)
+            raise self._not_saved(step, describe(error)) from error
+        self._idle.clear()
+        self._down, self._silent_since = False, None
+        spawn("checkpoint", lambda: self._finish(step, writer))
+
+    def wait(self, *, through_outage: bool) -> bool:
+        """Waits for the running save. False if the store is down. A collective."""
+        while True:
+            idle = self._idle.wait(0 if self._down and not through_outage else _ROUND_SECONDS)
+            if not (idle or through_outage or self._cluster.index):
+                self._silent_since = self._silent_since or time.monotonic()
+                if not (self._asker and self._asker.is_alive()):
+                    self._asker = spawn("checkpoint_store", self._ask_store)
+            overtaken = self._overtaken and str(self._overtaken)
+            views = self._cluster.gather([idle, self._is_down(), overtaken])
+            _, self._down, overtaken = views[0]
+            if overtaken:
+                self._overtaken = self._overtaken or RuntimeError(overtaken)
+            if all(idle for idle, *_ in views):
+                return True
+            if self._down and not through_outage:
+                return False
+
+    def raise_failure(self) -> None:
+        """Raises unless the last save succeeded."""
+        if failure := self._overtaken or self._failure:
+            raise failure
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        if self._writer:
+            self._writer.cancel()
+
+    def join(self) -> None:
+        """Lets the running save finish, whatever the other processes do."""
+        while self.is_saving:
+            self._idle.wait(_ROUND_SECONDS)
+
+    def store_values(self) -> None:
+        """For process 0, when a checkpoint has got its value. It returns at once."""
+
+        def store() -> None:
+            # If it fails, the next save stores them, or reports the store.
+            with contextlib.suppress(Exception):
+                self._own()
+                self._folder.ledger.write_values()
+
+        spawn("checkpoint_values", store)
+
+    def conclude(self, timeout: float) -> None:
+        """For process 0. The last step's value may come after its save, and change the best."""
+        if self._idle.is_set() and not self.is_overtaken:
+            spawn("checkpoint_values", self._prune).join(timeout)
+
+    def _own(self) -> None:
+        try:
+            self._check_ownership()
+        except Exception as error:
+            self._overtaken = error
+            raise
+
+    def _prepare(self, step: int) -> None:
+        self._own()
+        if self._untidy:
+            with self._tidying():
+                self._folder.clear()
+                self._untidy = False
+        self._folder.make_way(step)
+
+    def _finish(self, step: int, writer: Writer) -> None:
+        try:
+            writer.finish(lambda: self._folder.bytes_in(step))
+        except Failed as error:
+            self._failed(step, error)
+        else:
+            self.steps.append(step)
+            self.failures, self._failure = 0, None
+            self._on_saved(step)
+            if self._cluster.index == 0:
+                self._prune()
+        finally:
+            self._writer = None
+            self._idle.set()
+
+    def _prune(self) -> None:
+        with self._tidying():
+            self._own()
+            self._folder.ledger.write_values()
+            self._folder.prune()
+
+    def _failed(self, step: int, error: Failed) -> None:
+        self._failure = self._not_saved(step, str(error))
+        self._failure.__cause__ = error.__cause__
+        self._untidy = True
+        self.failures += 1
+        if self._cluster.index == 0 and not (self._overtaken or self._abandoned):
+            self._report(
+                "checkpoint_failed",
+                str(self._failure),
+                advice=f"It is tried again during training, until {_MAX_FAILURES} fail in a row.",
+                key=str(step),
+                step=step,
+            )
+
+    def _ask_store(self) -> None:
+        with contextlib.suppress(Exception):
+            self._own()
+            self._folder.ledger.write()
+            self._silent_since = None
+
+    def _is_down(self) -> bool:
+        since = self._silent_since
+        return since is not None and time.monotonic() - since > _SILENCE_SECONDS
+
+    @contextlib.contextmanager
+    def _tidying(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._untidy = True
+            if error is not self._overtaken:
+                self._report(
+                    "cleanup_failed",
+                    f"Old checkpoints in {self.url} could not be removed: {describe(error)}.",
+                    advice="Training goes on, and the next save tries again.",
+                    key="",
+                )
+
+    def _not_saved(self, step: int, reason: str) -> OSError:
+        tries = f" The {self.failures} saves before it failed too." if self.failures > 1 else ""
+        return OSError(
+            f"The checkpoint of step {step} could not be saved in {self.url}: {reason}.{tries} "
+            "Earlier checkpoints are kept, and a restart resumes from the newest."
+        )

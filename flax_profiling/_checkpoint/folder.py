@@ -1,0 +1,207 @@
+"""The folder of checkpoints: which are whole, and removing this job's that are not needed."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from flax_profiling._checkpoint import paths
+from flax_profiling._checkpoint.ledger import Ledger
+from flax_profiling._checkpoint.notes import Damaged, Notes, parsed
+from flax_profiling._checkpoint.retention import Retention
+from flax_profiling._common.errors import logger
+from flax_profiling._job.log import checkpoints, layout
+from flax_profiling._job.log.checkpoints import COMMITTED, METADATA, STEP, UNFINISHED
+from flax_profiling._run.cluster.cluster import Cluster
+from flax_profiling._storage.address import in_bucket
+from flax_profiling._storage.files import map_files
+from flax_profiling._storage.pieces import Part
+from flax_profiling._storage.store import Listing, Store
+
+PROBE = ".flax-profiling-probe-"
+# A network file system may show a new file late.
+_VISIBLE_SECONDS = 10.0
+
+
+class Folder:
+    """Only process 0 lists or changes it, and never while Orbax is writing."""
+
+    def __init__(self, job_url: str, store: Store, attempt: int, retention: Retention) -> None:
+        self.url = f"{job_url}/{layout.CHECKPOINTS}"
+        self.ledger = Ledger(store, attempt, retention.scores)
+        self._retention = retention
+        self._root = paths.orbax_path(self.url)
+        self._store = store
+        self._attempt = attempt
+        # Whether Orbax must write in place and commit by a file, as a rename is slow or refused.
+        self.in_place = store.remote
+        self._in_bucket = in_bucket(self.url)
+        self._made = False
+
+    def path(self, name: int | str) -> Any:
+        return self._root / str(name)
+
+    def steps(self) -> list[int]:
+        """Of the checkpoints that were finished, oldest first."""
+        steps = checkpoints.whole_steps(self._store, self._names(), self.ledger.lasting)
+        self.ledger.lasting = self.ledger.lasting.intersection(steps) | self._retention.lasting(
+            steps
+        )
+        return steps
+
+    def checked_notes(self, name: int | str) -> Notes | None:
+        """None if something else wrote the checkpoint. Raises Damaged."""
+        try:
+            file = b"".join(self._store.chunks(f"{layout.CHECKPOINTS}/{name}/{METADATA}"))
+        except FileNotFoundError:
+            if name in self.ledger.steps:
+                raise Damaged("its notes are missing") from None
+            return None
+        return parsed(file)
+
+    def notes(self, name: int | str) -> Notes | None:
+        """None unless this library wrote them, and they are whole."""
+        with contextlib.suppress(Damaged):
+            return self.checked_notes(name)
+        return None
+
+    def items(self, step: int) -> list[str]:
+        return self._store.folders(f"{layout.CHECKPOINTS}/{step}")
+
+    def bytes_in(self, name: int | str) -> int:
+        """Of a checkpoint that is being written."""
+        return sum(
+            part.end for part in self._parts(f"{layout.CHECKPOINTS}/{self._unfinished(name)}")
+        )
+
+    def touch_files(self, step: int) -> None:
+        """Raises unless the store serves each file that the checkpoint has."""
+        parts = [part for part in self._parts(f"{layout.CHECKPOINTS}/{step}") if part.end]
+        list(map_files(lambda part: part.read(0, 1), parts, self._store.remote))
+
+    def open(self) -> list[int]:
+        """Learns which checkpoints are this job's, and returns `steps()`."""
+        self._made = not (self._in_bucket or os.path.lexists(self.url))
+        numbers = (name.removesuffix(UNFINISHED) for name in self._names())
+        self.ledger.load({int(number) for number in numbers if STEP.fullmatch(number)})
+        steps = self.steps()
+        for step in sorted(self.ledger.steps):
+            # One that lacks only its commit file must be read and judged, and not cleared away.
+            if step > max(steps, default=-1) and checkpoints.was_committed(self._store, step):
+                self._store.write(f"{layout.CHECKPOINTS}/{step}/{COMMITTED}", b"Committed\n")
+                steps.append(step)
+        return steps
+
+    def set_aside(self, step: int) -> str:
+        """Returns where the checkpoint is now."""
+        aside = self.path(f"{step}.damaged-{self._attempt}")
+        paths.move(self.path(step), aside)
+        self.ledger.forget(step)
+        self.ledger.write()
+        return str(aside)
+
+    def clear(self) -> None:
+        """Removes what this job left half-written."""
+        for name in self._names():
+            number = name.removesuffix(UNFINISHED)
+            if name.startswith(PROBE):
+                self.path(name).rmtree()
+            elif STEP.fullmatch(number) and not self._is_whole(name):
+                ours = int(number) in self.ledger.steps
+                if ours or self.notes(name) is not None:
+                    self.path(name).rmtree()
+
+    def remove_probe(self, name: str) -> None:
+        for found in {name, name + UNFINISHED}.intersection(self._names()):
+            self.path(found).rmtree()
+        if self._made:
+            with contextlib.suppress(OSError):
+                os.rmdir(self.url)
+
+    def make_way(self, step: int) -> None:
+        """Comes before the save of `step`, which would otherwise replace what is in its way."""
+        names, unfinished = self._names(), self._unfinished(step)
+        if str(step) in names and self._is_whole(str(step)):
+            raise FileExistsError(f"{self.path(step)} holds a checkpoint, which is never replaced")
+        if unfinished in names and step in self.ledger.steps:
+            self.path(unfinished).rmtree()
+        elif unfinished in names:
+            aside = self.path(f"{step}{UNFINISHED}-set-aside-{os.urandom(3).hex()}")
+            paths.move(self.path(unfinished), aside)
+            logger.warning("A half-written checkpoint that is not this job's is now %s.", aside)
+        self.ledger.add(step)
+
+    def prune(self) -> None:
+        for step in self._retention.surplus(self.steps(), self.ledger.steps, self.ledger.lasting):
+            # The user may have put another checkpoint in the place of ours.
+            if (found := self.notes(step)) is not None:
+                if found.get("lasting"):
+                    self.ledger.lasting |= {step}
+                    continue
+                # It first stops looking whole, in case the process is killed halfway.
+                if self._in_bucket:
+                    (self.path(step) / COMMITTED).unlink()
+                elif self.in_place:
+                    for mark in (COMMITTED, METADATA):
+                        Path(self.url, str(step), mark).unlink(missing_ok=True)
+                else:
+                    self.path(step).rename(self.path(self._unfinished(step)))
+                self.path(self._unfinished(step)).rmtree()
+            self.ledger.forget(step)
+
+    def shows(self, name: str) -> bool:
+        """Whether a checkpoint that process 0 has committed is there for this process."""
+        if self._in_bucket:
+            return self._is_whole(name)
+        return _appears(Path(self.url, name, COMMITTED) if self.in_place else Path(self.url, name))
+
+    def check_shared(self, cluster: Cluster) -> None:
+        """Raises on every process unless all see the same folder."""
+        if cluster.count == 1:
+            return
+        name = f".probe-{os.urandom(8).hex()}"
+        writes = cluster.index == 0 and not self._in_bucket
+        if writes:
+            Path(self.url).with_name(name).touch()
+        try:
+            url, probe = cluster.gather([self.url, name])[0]
+            shared = (
+                url == self.url if self._in_bucket else _appears(Path(self.url).with_name(probe))
+            )
+            answers = cluster.gather(shared)
+        finally:
+            if writes:
+                Path(self.url).with_name(name).unlink()
+        if not all(answers):
+            raise ValueError(
+                f"Process {answers.index(False)} does not see the folder {url} of process 0, and "
+                "all processes write one checkpoint together. Give all the same output_dir, on "
+                "gs:// or a shared file system. A mounted bucket must not cache its listings."
+            )
+
+    def _names(self) -> list[str]:
+        return self._store.folders(layout.CHECKPOINTS)
+
+    def _parts(self, folder: str) -> Iterator[Part]:
+        self._store.scan(folder, "", listing := Listing())
+        for parts in listing.files.values():
+            yield from parts
+        for name in listing.folders:
+            yield from self._parts(f"{folder}/{name}")
+
+    def _unfinished(self, step: int | str) -> str:
+        return str(step) if self.in_place else f"{step}{UNFINISHED}"
+
+    def _is_whole(self, name: str) -> bool:
+        return checkpoints.is_whole(self._store, name)
+
+
+def _appears(path: Path) -> bool:
+    deadline = time.monotonic() + _VISIBLE_SECONDS
+    while not (path.parent.is_dir() and path.name in os.listdir(path.parent)):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True

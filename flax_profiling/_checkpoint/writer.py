@@ -1,0 +1,203 @@
+"""One save through Orbax, which succeeds on every process or fails on every process.
+
+Orbax's `CheckpointManager` opens what is written here, but does not write it: the manager skips
+some saves silently, and gives JAX's preemption sync step numbers of its own.
+"""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from flax_profiling._checkpoint import contents, leaves
+from flax_profiling._checkpoint.notes import Notes, sealed
+from flax_profiling._common.errors import describe, logger
+from flax_profiling._common.signals import pass_on_interrupt
+from flax_profiling._common.worker import in_background, spawn
+from flax_profiling._run.cluster.cluster import Cluster
+
+# Older releases look at the destination on the training thread.
+_PREPARES_IN_BACKGROUND = hasattr(
+    ocp.options.FileOptions, "skip_sync_file_validations"
+) and hasattr(ocp.AsyncCheckpointer, "_prepare_destination_async")
+_CAN_CANCEL = hasattr(ocp.AsyncCheckpointer, "cancel")
+_GIVE_UP_SECONDS = 10.0
+_ROUND_SECONDS = 1.0
+# Orbax's limit is on the whole save, however well it goes, so ours is on a lack of progress.
+_STALL_SECONDS = 1200.0
+_ORBAX_SECONDS = 20 * 24 * 3600
+_WRITING, _AT_BARRIER, _DONE = "writing", "at barrier", "done"
+# While a save begins, Orbax knows it by a number that the whole process shares.
+_beginning = threading.Lock()
+
+
+class Failed(Exception):
+    """On some process. Its text says why, in words that are safe to store."""
+
+
+class _Checkpointer(ocp.AsyncCheckpointer):  # type: ignore[misc]
+    prepare: Callable[[], object]
+
+    async def _prepare_destination_async(self, directory: Any, *, force: bool) -> None:
+        # Orbax calls this on process 0 only. Its own version can only refuse or delete.
+        if _PREPARES_IN_BACKGROUND:
+            await asyncio.to_thread(self.prepare)
+
+
+class Writer:
+    """Process 0 calls `prepare` before anything is written and `approve` before the commit.
+
+    Either may raise, which fails the save. With `in_place` no folder is renamed.
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        in_place: bool,
+        prepare: Callable[[], object],
+        approve: Callable[[], object],
+    ) -> None:
+        self._cluster = cluster
+        self._exchange = cluster.background_barrier()
+        self._states: queue.SimpleQueue[str | BaseException] = queue.SimpleQueue()
+        self._released: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._approve = approve
+        self._is_cancelled = False
+        self._stalled: TimeoutError | None = None
+        files = {"skip_sync_file_validations": True} if _PREPARES_IN_BACKGROUND else {}
+        commit = ocp.path.atomicity.CommitFileTemporaryPath if in_place else None
+        self._checkpointer = _Checkpointer(
+            contents.handler(commit),
+            temporary_path_class=commit,
+            async_options=ocp.AsyncOptions(
+                timeout_secs=_ORBAX_SECONDS,
+                # With Orbax's own barrier, all would wait for many minutes after one had failed.
+                barrier_sync_fn=self._barrier if self._exchange else None,
+                post_finalization_callback=self._before_commit,
+            ),
+            file_options=ocp.options.FileOptions(**files),
+        )
+        self._checkpointer.prepare = prepare
+
+    def begin(self, path: Any, items: Any, notes: Notes) -> None:
+        """Returns once the state is copied. A collective, for the training thread."""
+        if not _PREPARES_IN_BACKGROUND:
+            on_all(self._cluster, self._checkpointer.prepare, only_first=True)
+        copied: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+        def copy() -> None:
+            try:
+                with _beginning, leaves.unconstrained():
+                    self._checkpointer.save(path, args=items, custom_metadata=sealed(notes))
+                copied.put(None)
+            except BaseException as error:
+                copied.put(error)
+
+        # Orbax's threads become daemons like this one, so a save given up cannot delay the exit.
+        spawn("checkpoint_copy", copy)
+        if error := copied.get():
+            raise error
+
+    def finish(self, bytes_written: Callable[[], int]) -> None:
+        """Waits for the commit, for as long as `bytes_written` changes. Raises Failed."""
+        waiter = spawn("checkpoint_wait", self._wait)
+        if self._cluster.index == 0:
+            spawn("checkpoint_progress", lambda: self._watch(waiter, bytes_written))
+        try:
+            self._agree()
+        except BaseException:
+            self.cancel()
+            raise
+        finally:
+            waiter.join(_STALL_SECONDS if _CAN_CANCEL and not self._stalled else _GIVE_UP_SECONDS)
+            if waiter.is_alive():
+                logger.warning(
+                    "Orbax still waits for a save that has failed, which can delay this process's "
+                    "exit by ten minutes."
+                )
+            else:
+                with contextlib.suppress(Exception):
+                    self._checkpointer.close()
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        # Orbax would wait for minutes for files that a failed process was to write.
+        if _CAN_CANCEL:
+            self._checkpointer.cancel()
+        self._released.put(False)
+        self._states.put(RuntimeError("the save was given up"))
+
+    def _before_commit(self) -> None:
+        self._approve()
+        if self._is_cancelled:  # Older releases of Orbax cannot be told.
+            raise RuntimeError("the save was given up")
+
+    def _watch(self, waiter: threading.Thread, bytes_written: Callable[[], int]) -> None:
+        before, now = -1, 0
+        while now != before:
+            waiter.join(_STALL_SECONDS)
+            if not waiter.is_alive():
+                return
+            before = now
+            with contextlib.suppress(Exception):  # A store that does not answer shows no progress.
+                now = in_background("checkpoint_size", bytes_written).result(_STALL_SECONDS)
+        self._stalled = TimeoutError(f"nothing was written for {_STALL_SECONDS / 60:g} minutes")
+
+    def _wait(self) -> None:
+        try:
+            self._checkpointer.wait_until_finished()
+            self._states.put(_DONE)
+        except BaseException as error:
+            self._states.put(error)
+
+    def _barrier(self, **_: Any) -> None:
+        self._states.put(_AT_BARRIER)
+        if not self._released.get():
+            raise RuntimeError("the save was given up")
+
+    def _agree(self) -> None:
+        """The processes tell each other how far they are, until all are done or one has failed."""
+        state: str | BaseException = _WRITING
+        while True:
+            if state == _WRITING:
+                with contextlib.suppress(queue.Empty):
+                    state = self._states.get(timeout=_ROUND_SECONDS)
+            cause = state if isinstance(state, BaseException) else self._stalled
+            view: list[Any] = [describe(cause), True] if cause else [state, False]
+            try:
+                views = self._exchange(view) if self._exchange else [view]
+            except Exception as error:
+                raise Failed(describe(error)) from error
+            for index, (text, failed) in enumerate(views):
+                if failed:
+                    raise Failed(_blamed(index, text, len(views))) from cause
+            states = {text for text, _ in views}
+            if states == {_DONE}:
+                return
+            if states == {_AT_BARRIER}:
+                state = _WRITING
+                self._released.put(True)
+
+
+def on_all(cluster: Cluster, action: Callable[[], Any], *, only_first: bool = False) -> Any:
+    """Process 0's result of `action`. Raises Failed everywhere if it raised anywhere."""
+    result = cause = None
+    try:
+        if cluster.index == 0 or not only_first:
+            result = action()
+    except Exception as error:
+        pass_on_interrupt(error.__cause__ or error)  # Orbax wraps what it catches.
+        cause = error
+    views = cluster.gather([cause and describe(cause), result])
+    for index, (text, _) in enumerate(views):
+        if text:
+            raise Failed(_blamed(index, text, len(views))) from cause
+    return views[0][1]
+
+
+def _blamed(index: int, text: str, count: int) -> str:
+    return f"Process {index} failed: {text}" if count > 1 else text

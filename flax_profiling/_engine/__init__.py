@@ -1,1 +1,0 @@
-"""The run: hooks, step timing and recording."""

@@ -1,0 +1,1 @@
+"""Every private or unstable use of JAX and Orbax."""

@@ -1,0 +1,1 @@
+"""A stored job: its log, and what is worked out from that."""

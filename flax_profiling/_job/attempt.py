@@ -1,0 +1,185 @@
+"""The running totals of one attempt. They can be stored after any event, and resumed from there."""
+
+import contextlib
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from flax_profiling._job.distribution import Distribution
+from flax_profiling._job.log.layout import Event
+from flax_profiling._job.timeline import PHASES, Columns, Paint, TimedStep, Timeline, first_time
+
+
+@dataclass
+class Work:
+    """A number of updates, the sum of their step times, and the sum of their intervals."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    intervals: float = 0.0
+
+    def add(self, steps: Columns) -> None:
+        self.steps += steps.count
+        self.seconds += steps.total(steps.seconds)
+        self.intervals += sum(steps.phase_sums)
+
+
+@dataclass
+class Pace:
+    """How long steps took. An attempt's first call has a step time, but no interval."""
+
+    step_times: Distribution = field(default_factory=Distribution)
+    intervals: Distribution = field(default_factory=Distribution)
+    interval_count: int = 0
+    phases: list[float] = field(default_factory=lambda: [0.0] * len(PHASES))
+
+    def add(self, steps: Columns, with_interval: Columns) -> None:
+        self.step_times.add(steps.seconds, steps.updates)
+        self.intervals.add(with_interval.intervals, with_interval.updates)
+        self._add_phases(with_interval.count, with_interval.phase_sums)
+
+    def merge(self, other: "Pace") -> None:
+        self.step_times.merge(other.step_times)
+        self.intervals.merge(other.intervals)
+        self._add_phases(other.interval_count, other.phases)
+
+    def mean_phases(self) -> dict[str, float]:
+        """The seconds that an update spent in each. Empty if there is no interval."""
+        count = self.interval_count
+        return {name: part / count for name, part in zip(PHASES, self.phases, strict=True) if count}
+
+    def _add_phases(self, count: int, phases: list[float]) -> None:
+        self.interval_count += count
+        self.phases = list(map(operator.add, self.phases, phases))
+
+
+class Attempt:
+    """Steps after `limit` are lost: they count in `done`, but not in `kept` and `pace`."""
+
+    def __init__(self, number: int, limit: float = math.inf, paint: Paint | None = None) -> None:
+        self.number = number
+        self.limit = limit
+        self.has_events = False
+        self.timeline = Timeline(0.0)
+        self.ending: Event = {}
+        self.start_step: int | None = None
+        self.last_step = 0
+        self.saves = 0
+        # How far the system's time has been set, or the machine has slept.
+        self.clock_offset = 0.0
+        self.done = Work()
+        self.kept = Work()
+        self.pace = Pace()
+        # What the latest `add` put into `kept`.
+        self.latest_kept = Columns()
+        # How many bytes of its log have been taken.
+        self.position = 0
+        self._paint = paint
+
+    @property
+    def start(self) -> float:
+        return self.timeline.start
+
+    @property
+    def end(self) -> float:
+        return self.timeline.latest
+
+    @property
+    def updated(self) -> float:
+        """When its last record was written, by the system's time."""
+        return self.end + self.clock_offset
+
+    @property
+    def status(self) -> str | None:
+        """None while there is no end record."""
+        return str(self.ending["status"]) if "status" in self.ending else None
+
+    @property
+    def lost_steps(self) -> int:
+        return self.done.steps - self.kept.steps
+
+    def seconds(self) -> dict[str, float]:
+        """By category."""
+        seconds = self.timeline.totals(self.end)
+        return (
+            with_lost(seconds, self.kept.seconds, self.done.seconds) if self.lost_steps else seconds
+        )
+
+    def add(self, events: Sequence[Event]) -> list[TimedStep]:
+        """Takes the next events, and returns the steps among them, lost or not."""
+        if not self.has_events:
+            if (start := first_time(events)) is None:
+                return []
+            self.has_events, self.timeline = True, Timeline(start, self._paint)
+        steps, others = self.timeline.take(events)
+        for event in others:
+            self._note(event)
+        kept = surviving(steps, self.limit)
+        self.latest_kept = columns = Columns(kept)
+        if steps:
+            self.last_step = steps[-1].step
+            self.pace.add(columns, columns if self.done.steps else Columns(kept[1:]))
+            self.kept.add(columns)
+            self.done.add(columns if kept is steps else Columns(steps))
+        return steps
+
+    def state(self) -> dict[str, Any]:
+        """As JSON values. Only an attempt with no limit has one."""
+        pace = self.pace
+        return {
+            "timeline": self.timeline.state(),
+            "ending": self.ending,
+            "start_step": self.start_step,
+            "last_step": self.last_step,
+            "saves": self.saves,
+            "clock_offset": self.clock_offset,
+            "done": list(vars(self.done).values()),
+            "step_times": pace.step_times.state(),
+            "intervals": pace.intervals.state(),
+            "phases": [pace.interval_count, pace.phases],
+        }
+
+    def skip_to(self, state: dict[str, Any]) -> None:
+        """Jumps ahead. No step that is skipped may be kept, unless all up to `state` are."""
+        self.has_events, self.timeline = True, Timeline.resume(state["timeline"], self._paint)
+        self.ending, self.saves = state["ending"], state["saves"]
+        self.start_step, self.last_step = state["start_step"], state["last_step"]
+        self.done, self.clock_offset = Work(*state["done"]), state["clock_offset"]
+        if self.last_step <= self.limit:
+            self.kept = Work(*state["done"])
+            times = Distribution(state["step_times"]), Distribution(state["intervals"])
+            self.pace = Pace(*times, *state["phases"])
+
+    def _note(self, event: Event) -> None:
+        if event["type"] == "start":
+            with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
+                self.start_step = self.last_step = int(event["step"])
+        elif event["type"] == "attempt_end":
+            self.ending = {k: event[k] for k in ("status", "stop_reason", "error") if k in event}
+        elif is_save(event):
+            self.saves += 1
+        elif event["type"] == "clock" and isinstance(offset := event.get("offset"), float):
+            self.clock_offset = offset if abs(offset) < self.end else 0.0
+
+
+def is_save(event: Event) -> bool:
+    """The loop's own save in the background has two events, and counts at the first."""
+    return event["type"] in ("checkpoint", "own_checkpoint") and event.get("stage") != "committed"
+
+
+def with_lost(seconds: dict[str, float], kept: float, done: float) -> dict[str, float]:
+    """A copy in which only `kept` of the `done` seconds of steps count as productive."""
+    work, share = seconds.get("productive", 0.0), min(1.0, kept / done) if done > 0 else 1.0
+    return seconds | {"productive": share * work, "lost_work": (1 - share) * work}
+
+
+def surviving(steps: list[TimedStep], limit: float) -> list[TimedStep]:
+    """The steps up to `limit`. Of a call that reaches past it, the updates that do not."""
+    if not steps or steps[-1].step <= limit:
+        return steps
+    kept = [step for step in steps if step.step - step.updates < limit]
+    if kept and (beyond := kept[-1].step - limit) > 0:
+        kept[-1] = kept[-1]._replace(step=int(limit), updates=kept[-1].updates - int(beyond))
+    return kept

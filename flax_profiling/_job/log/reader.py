@@ -1,0 +1,187 @@
+"""Reads the event logs of a job folder, passing over lines that are torn or damaged."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import orjson
+
+from flax_profiling._common.errors import FormatError
+from flax_profiling._job.log import layout
+from flax_profiling._job.log.layout import Event
+from flax_profiling._storage.files import StoredFile, find_files
+from flax_profiling._storage.store import Store
+
+_TAIL_BYTES = 1 << 18
+
+
+class RunLog:
+    """What one process wrote, over all attempts.
+
+    A job that was copied or renamed has its earlier attempts in the folders of its former names.
+    Those are looked for if a number is missing in `run`, or with `any_name`.
+    """
+
+    def __init__(self, store: Store, run: str, any_name: bool = False) -> None:
+        self.store = store
+        self.run = run
+        self._folders = attempts_in(store, run)
+        if any_name or len(self._folders) < max(self._folders, default=1):
+            for other in run_folders(store):
+                if other != run and layout.process_index(other) == layout.process_index(run):
+                    found = attempts_in(store, other)
+                    # Format 1.0 first counted from 1 under each name, as if for another job.
+                    if not found.keys() & self._folders.keys():
+                        self._folders |= found
+        self.attempts = sorted(self._folders)
+
+    def folder_of(self, attempt: int) -> str:
+        return self._folders.get(attempt, self.run)
+
+    def manifest(self, attempt: int) -> dict[str, Any]:
+        """The attempt's manifest; empty if it is damaged."""
+        data = b"".join(self.store.chunks(layout.manifest_path(self.folder_of(attempt), attempt)))
+        manifest = _parse_one(data) or {}
+        self._check_format(manifest)
+        return manifest
+
+    def records(self, stream: str, attempt: int) -> Iterator[Event]:
+        for file in self.files(stream, attempt).values():
+            for records, _ in self.read(file):
+                yield from records
+
+    def files(self, stream: str, attempt: int | None = None) -> dict[int, StoredFile]:
+        """The stream's file for each attempt that has one, from a single listing."""
+        name = f"{stream}-*.jsonl" if attempt is None else f"{stream}-{attempt:04d}.jsonl"
+        numbers = self.attempts if attempt is None else [attempt]
+        folders = set(map(self.folder_of, numbers))
+        found = {f.path: f for folder in folders for f in find_files(self.store, folder, name)}
+        paths = {number: self._path(stream, number) for number in numbers}
+        return {number: found[path] for number, path in paths.items() if path in found}
+
+    def read(
+        self, file: StoredFile, start: int = 0, end: int | None = None
+    ) -> Iterator[tuple[list[Event], int]]:
+        """Yields the records in a range of bytes in batches, each with where to go on from."""
+        for records, position in read_from(file, start, end):
+            for record in records:
+                if "format" in record:
+                    self._check_format(record)
+            yield records, position
+
+    def last_records(self, stream: str, attempt: int) -> list[Event]:
+        """The records near the end of a stream, without reading the rest."""
+        try:
+            data = self.store.tail(self._path(stream, attempt), _TAIL_BYTES)
+        except FileNotFoundError:
+            return []
+        # The first line is likely torn, which would send its whole block the slow way.
+        first, _, rest = data.partition(b"\n")
+        return list(parse_lines([first + b"\n", rest]))
+
+    def _path(self, stream: str, attempt: int) -> str:
+        return layout.stream_path(self.folder_of(attempt), stream, attempt)
+
+    def _check_format(self, record: Event) -> None:
+        version = str(record.get("format", layout.FORMAT))[:20]
+        major = version.partition(".")[0]
+        if major.isdecimal() and int(major) > int(layout.FORMAT.partition(".")[0]):
+            raise FormatError(
+                f"{self.store.url} was written in format {version}, and this flax_profiling reads "
+                f"format {layout.FORMAT}. Upgrade flax_profiling to open it."
+            )
+
+
+def attempts_in(store: Store, run: str) -> dict[int, str]:
+    numbers = map(layout.attempt_of, store.files(run, "manifest-*.json"))
+    return {number: run for number in numbers if number is not None}
+
+
+def run_folders(store: Store) -> list[str]:
+    """The folders that are named like runs, by process index."""
+    indexed = [(layout.process_index(folder), folder) for folder in store.folders()]
+    return [folder for _, folder in sorted(pair for pair in indexed if pair[0] is not None)]
+
+
+def read_records(store: Store, path: str) -> Iterator[Event]:
+    try:
+        yield from parse_lines(store.chunks(path))
+    except FileNotFoundError:
+        return
+
+
+def read_from(
+    file: StoredFile,
+    start: int = 0,
+    end: int | None = None,
+    parse: Callable[[bytes], list[Event]] | None = None,
+) -> Iterator[tuple[list[Event], int]]:
+    """Like `RunLog.read`. A last line that is still being written is left for the next read."""
+    parse = parse or parse_block
+    rest, position = b"", start
+    for chunk in file.chunks(start, end):
+        lines, _, rest = (rest + chunk).rpartition(b"\n")
+        position += len(chunk)
+        yield parse(lines), position - len(rest)
+    # Not `position`, which is short by the size of any piece that is missing.
+    end = max(start, file.size if end is None else min(end, file.size))
+    last = parse(rest)
+    yield last, end if last else end - len(rest)
+
+
+def records_of_all_runs(store: Store, stream: str, attempt: int | None = None) -> Iterator[Event]:
+    """One small stream of every process, in about one request for each."""
+    number = "*" if attempt is None else f"{attempt:04d}"
+    for data in store.contents("", f"*/{stream}-{number}.jsonl"):
+        yield from parse_finite(data)
+
+
+def rows_of(record: Event) -> list[tuple[int, dict[str, float]]]:
+    """The steps and scalars of a record of metrics; none if it is damaged."""
+    try:
+        keys = list(map(str, record["keys"]))
+        return [
+            (int(step), dict(zip(keys, map(float, values), strict=True)))
+            for step, values in zip(record["steps"], record["values"], strict=True)
+        ]
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return []
+
+
+def parse_lines(chunks: Iterable[bytes]) -> Iterator[Event]:
+    rest = b""
+    for chunk in chunks:
+        lines, _, rest = (rest + chunk).rpartition(b"\n")
+        yield from parse_block(lines)
+    yield from parse_block(rest)
+
+
+def parse_block(lines: bytes) -> list[Event]:
+    try:
+        # One call for a block is three times faster than one for each line.
+        records = orjson.loads(b"[" + lines.replace(b"\n", b",") + b"]")
+    except ValueError:
+        records = map(_parse_one, lines.split(b"\n"))
+    return _typed(records)
+
+
+def parse_finite(lines: bytes) -> list[Event]:
+    """Slower than `parse_block`, for records that are handed on as they are."""
+    return _typed(map(_parse_one, lines.splitlines()))
+
+
+def _typed(records: Iterable[Any]) -> list[Event]:
+    return [one for one in records if type(one) is dict and type(one.get("type")) is str]
+
+
+def _parse_one(data: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(data, parse_constant=str, parse_float=_finite)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _finite(text: str) -> float | str:
+    """What is read may be written out as JSON again, which has no infinity."""
+    return layout.json_number(float(text))

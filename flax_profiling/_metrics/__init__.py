@@ -1,0 +1,1 @@
+"""Metrics, their sinks, and the small callbacks that make more of them."""

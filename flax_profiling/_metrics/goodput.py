@@ -1,0 +1,196 @@
+"""Publishes the job's goodput while it runs, and prints it at the end."""
+
+import functools
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from typing import Any
+
+from flax_profiling._common import checks
+from flax_profiling._common.errors import describe
+from flax_profiling._common.worker import in_background
+from flax_profiling._job import goodput
+from flax_profiling._job.attempt import with_lost
+from flax_profiling._job.earlier import Earlier, Start, read_earlier
+from flax_profiling._job.log.layout import Event
+from flax_profiling._job.nonfinite import LossWatch
+from flax_profiling._job.table import goodput_table
+from flax_profiling._job.timeline import Timeline
+from flax_profiling._metrics.sinks.fanout import FallbackFanout
+from flax_profiling._metrics.sinks.tensorboard import TensorBoardSink
+from flax_profiling._run.callback import Builtin, Callback
+from flax_profiling._run.environment import shutdown_seconds
+from flax_profiling._run.run import Run
+from flax_profiling._storage.backends import live_workspace
+
+_BASELINE_STEPS = 1000
+
+
+class GoodputCallback(Builtin):
+    """Publishes `goodput/goodput` and `badput/<category>`, in percent of the whole job's time.
+
+    They go to the sinks of the run's `MetricsCallback`, or to TensorBoard if it has none. The job's
+    summary has the goodput with or without this callback.
+
+    Args:
+        upload_interval_seconds: How often they are published. They are also published at the end.
+
+    Examples:
+        ```python
+        goodput = fp.GoodputCallback(upload_interval_seconds=60)
+        fp.Trainer(train_step, callbacks=[goodput]).fit(weights, batches)
+        ```
+    """
+
+    def __init__(self, *, upload_interval_seconds: float = 30) -> None:
+        self.upload_interval_seconds = checks.positive(
+            "upload_interval_seconds", upload_interval_seconds
+        )
+
+    def on_run_begin(self, run: Run) -> None:
+        if run.info.process_index == 0:
+            if not any(hasattr(callback, "sinks") for callback in run.callbacks):
+                # The sink opens in the background, where this would slow the first steps.
+                import tensorboardX  # noqa: F401
+            run.add_callback(FallbackFanout(run, [TensorBoardSink()]))
+            run.add_callback(GoodputPublisher(self.upload_interval_seconds, self._print))
+
+    def _print(self, table: str) -> None:
+        print(table, flush=True)
+
+
+class GoodputPublisher(Callback):
+    """Its end may wait for the history, so this is no `Builtin`, and observes on its own thread."""
+
+    def __init__(self, interval: float, show: Callable[[str], None] = print) -> None:
+        self._show = show
+        self._interval = interval
+        self._due = time.monotonic() + interval
+        self._timeline = Timeline(0.0)
+        self._step = 0
+        # None until the run starts.
+        self._earlier: futures.Future[Earlier] | None = None
+        self._vain = _VainSteps()
+        self._recent: deque[float] = deque(maxlen=_BASELINE_STEPS)
+        self._new_seconds = 0.0
+        self._new_steps = 0
+        self._result: dict[str, Any] | None = None
+
+    def observe(self, run: Run, events: Sequence[Event]) -> None:
+        for event in events:
+            kind = event["type"]
+            if kind == "step":
+                self._timeline.add_step(event)
+                self._vain.add(event)
+                self._step = event["step"]
+                self._recent.append(event["seconds"])
+                self._new_seconds += event["seconds"]
+                self._new_steps += 1
+            elif kind in ("span_begin", "span_end", "step_shares"):
+                self._timeline.add(event)
+            elif kind == "finding" and (event["kind"], event["key"]) == ("nonfinite", "stop"):
+                self._vain.stop_at(event["step"])
+            elif kind == "attempt_begin":
+                self._timeline = Timeline(event["time"])
+            elif kind == "start":
+                self._step = event["step"]
+                start = Start(run.info.attempt, self._step, self._timeline.start)
+                self._earlier = in_background(
+                    "history", functools.partial(_read_history, run, start)
+                )
+            elif kind == "attempt_end":
+                self._finish(run, event)
+        if self._recent and time.monotonic() >= self._due:
+            self._due = time.monotonic() + self._interval
+            self.publish(run)
+
+    def on_run_closed(self, run: Run) -> None:
+        try:
+            if self._result is not None:
+                self._show(goodput_table(self._result))
+        except (OSError, ValueError) as error:  # The terminal has gone.
+            message = f"Printing the goodput failed: {describe(error)}."
+            run.report_finding("internal_error", message, advice="The job's summary has it.")
+
+    def publish(self, run: Run, end: float | None = None) -> dict[str, Any] | None:
+        if self._earlier is None or not self._earlier.done():
+            return None
+        earlier = self._earlier.result()
+        usual = statistics.median(self._recent) if self._recent else 0.0
+        # A step that is still running is not yet known to be productive, and is not badput.
+        until = max(end or run.now() - max(1.0, 2 * usual), self._timeline.latest)
+        own, lost_steps = self._vain.apply(self._timeline.totals(until))
+        seconds = goodput.add_up([earlier.seconds, own])
+        result = goodput.goodput(seconds, earlier.lost_steps + lost_steps)
+        if not result["wall_seconds"]:
+            return None
+        scalars = {
+            "goodput/goodput" if name == "productive" else f"badput/{name}": (
+                100 * value / result["wall_seconds"]
+            )
+            for name, value in seconds.items()
+        }
+        if self._new_steps:
+            mean = self._new_seconds / self._new_steps
+            scalars["goodput/step_time_deviation_seconds"] = mean - usual
+        self._new_seconds, self._new_steps = 0.0, 0
+        run.log(scalars, step=self._step)
+        return result
+
+    def _finish(self, run: Run, ending: Event) -> None:
+        self._due = math.inf
+        if self._earlier is None:
+            return
+        preempted = ending["status"] == "preempted"
+        futures.wait([self._earlier], shutdown_seconds() * (0.05 if preempted else 0.5))
+        if self._earlier.done():
+            self._result = self.publish(run, ending["time"])
+        else:
+            message = "The earlier attempts were not read before the run ended."
+            run.report_finding("history_unreadable", message, advice="The summary has the goodput.")
+
+
+def _read_history(run: Run, start: Start) -> Earlier:
+    try:
+        if workspace := live_workspace(run.info.directory, 0):
+            return read_earlier(workspace, start)
+    except Exception as error:
+        run.report_finding(
+            "history_unreadable",
+            f"The earlier attempts cannot be read: {describe(error)}.",
+            advice="The live goodput covers this attempt alone; the summary will cover all.",
+        )
+    return Earlier({}, 0)
+
+
+class _VainSteps:
+    """Follows the steps after a non-finite one, which a reader of the log counts as lost."""
+
+    def __init__(self) -> None:
+        self._loss = LossWatch()
+        self._stopped = False
+        # Each is a step and the seconds of all steps up to it.
+        self._recent: deque[tuple[int, float]] = deque([(0, 0.0)], maxlen=_BASELINE_STEPS)
+        self._last_good: tuple[int, float] | None = None
+
+    def add(self, event: Event) -> None:
+        step, seconds = event["step"], event["seconds"] * event.get("updates", 1)
+        self._recent.append((step, self._recent[-1][1] + seconds))
+        if not self._stopped:
+            self._loss.add([(step, event["metrics"])])
+            lost = self._loss.lost_at < math.inf
+            self._last_good = (self._last_good or self._recent[-1]) if lost else None
+
+    def stop_at(self, step: int) -> None:
+        self._stopped = True
+        if self._last_good is None or self._last_good[0] != step:
+            seconds = next((done for last, done in self._recent if last >= step), None)
+            self._last_good = (step, self._recent[-1][1] if seconds is None else seconds)
+
+    def apply(self, seconds: dict[str, float]) -> tuple[dict[str, float], int]:
+        """The seconds with their work moved to `lost_work`, and how many they are."""
+        (last, done), (good, kept) = self._recent[-1], self._last_good or self._recent[-1]
+        return with_lost(seconds, kept, done), max(0, last - good)

@@ -1,0 +1,125 @@
+"""Sends every step's metrics to sinks, with throughput and memory."""
+
+from collections.abc import Iterable
+
+import jax
+
+from flax_profiling._common import checks
+from flax_profiling._common.errors import logger
+from flax_profiling._job.log.layout import Event
+from flax_profiling._metrics.memory import read_memory
+from flax_profiling._metrics.peak_flops import peak_flops
+from flax_profiling._metrics.sinks.base import Sink
+from flax_profiling._metrics.sinks.fanout import SinkFanout
+from flax_profiling._metrics.sinks.tensorboard import TensorBoardSink
+from flax_profiling._run.callback import Builtin
+from flax_profiling._run.run import Run
+
+_MEMORY_SECONDS = 10.0
+
+
+class MetricsCallback(Builtin):
+    """Adds throughput and memory to each step's metrics, and sends them all to sinks.
+
+    Each sink has a background thread. The job folder gets the metrics with or without this
+    callback.
+
+    Args:
+        sinks: Where the metrics go. By default TensorBoard, in the job folder.
+        every: How many steps are gathered before a remote or custom sink is sent them. No step is
+            left out, and the two file sinks never wait.
+        sample_every: A remote or custom sink is sent each metric only once in this many steps. At
+            100 it gets steps 1, 100, 200 and so on, the last value, and any value that turns NaN or
+            comes back. Files get every step.
+        tokens_per_step: The tokens in one update, over all devices. It adds tokens a second.
+        flops_per_step: The FLOPs of one update, over all devices. It adds TFLOP/s and MFU.
+        peak_flops_per_device: One device's peak FLOP/s, for MFU. By default it comes from a
+            built-in table.
+        all_processes: Every process opens the sinks, as `<name>-<index>`. Otherwise process 0 does,
+            as `<name>`.
+
+    Examples:
+        ```python
+        sinks = [fp.TensorBoardSink(), fp.JsonlSink("metrics.jsonl")]
+        metrics = fp.MetricsCallback(sinks=sinks, tokens_per_step=32)
+        fp.Trainer(train_step, callbacks=[metrics]).fit(weights, batches)
+        ```
+    """
+
+    _single = False
+
+    def __init__(
+        self,
+        *,
+        sinks: Iterable[Sink] | None = None,
+        every: int = 1,
+        sample_every: int = 1,
+        tokens_per_step: float | None = None,
+        flops_per_step: float | None = None,
+        peak_flops_per_device: float | None = None,
+        all_processes: bool = False,
+    ) -> None:
+        self.sinks = (TensorBoardSink(),) if sinks is None else checks.several("sinks", sinks)
+        for sink in self.sinks:
+            if isinstance(sink, type) or not isinstance(sink, Sink):
+                raise TypeError(
+                    f"{sink!r} is not a sink. Pass an instance with the methods open(info), "
+                    "write_scalars(step, scalars) and close()."
+                )
+        self.every = checks.whole("every", every, 1)
+        self.sample_every = checks.whole("sample_every", sample_every, 1)
+        self.tokens_per_step = checks.optional_positive("tokens_per_step", tokens_per_step)
+        self.flops_per_step = checks.optional_positive("flops_per_step", flops_per_step)
+        self.peak_flops_per_device = checks.optional_positive(
+            "peak_flops_per_device", peak_flops_per_device
+        )
+        self.all_processes = checks.flag("all_processes", all_processes)
+
+    def on_run_begin(self, run: Run) -> None:
+        run.add_callback(_Rates(self, run))
+        fanout = SinkFanout(run, self.sinks, self.every, self.all_processes, self.sample_every)
+        run.add_callback(fanout)
+        fanout.open()
+
+
+class _Rates(Builtin):
+    def __init__(self, options: MetricsCallback, run: Run) -> None:
+        self._memory_read = 0.0
+        devices = jax.device_count()
+        # Divided by a step's interval, each gives its tag's value.
+        self._work: dict[str, float] = {}
+        if options.tokens_per_step:
+            self._work["perf/per_device_tokens_per_sec"] = options.tokens_per_step / devices
+        if options.flops_per_step:
+            flops = options.flops_per_step / devices
+            self._work["perf/per_device_tflops_per_sec"] = flops / 1e12
+            kind = jax.local_devices()[0].device_kind
+            if peak := options.peak_flops_per_device or peak_flops(kind):
+                self._work["perf/mfu"] = flops / peak
+            elif run.info.process_index == 0:
+                logger.warning(
+                    "The peak rate of %r is not known, so there is no MFU. "
+                    "Pass peak_flops_per_device to get it.",
+                    kind,
+                )
+        self._too_fast = 0
+
+    def derive_metrics(self, run: Run, event: Event) -> dict[str, float]:
+        scalars, seconds = {}, event["interval_seconds"]
+        if self._work and seconds > 0:
+            scalars = {tag: work / seconds for tag, work in self._work.items()}
+            # One step can seem short when the end of the one before was noticed late.
+            self._too_fast = self._too_fast + 1 if scalars.get("perf/mfu", 0.0) > 1 else 0
+            if self._too_fast == 3:
+                run.report_finding(
+                    "implausible_mfu",
+                    f"MFU is {scalars['perf/mfu']:.0%}, which is over 100%.",
+                    advice="Check flops_per_step, which counts all devices, and "
+                    "peak_flops_per_device.",
+                    key="",
+                    step=event["step"],
+                )
+        if event["time"] - self._memory_read > _MEMORY_SECONDS:
+            self._memory_read = event["time"]
+            scalars.update(read_memory())
+        return scalars

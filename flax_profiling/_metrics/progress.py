@@ -1,0 +1,169 @@
+"""Shows how far the run has come."""
+
+import math
+import os
+import sys
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from flax_profiling._common import checks
+from flax_profiling._common.forks import printing
+from flax_profiling._common.text import printable
+from flax_profiling._common.worker import Ticker
+from flax_profiling._job.log.layout import Event, loss_key
+from flax_profiling._job.table import duration
+from flax_profiling._run.callback import Builtin
+from flax_profiling._run.run import Run
+
+_RECENT_STEPS = 200
+# What rich puts in place of stdout and stderr, so that lines appear above the bar.
+_proxies: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class ProgressCallback(Builtin):
+    """Shows the step, the loss, the step interval and the time left, on process 0.
+
+    In a terminal or a notebook it is a bar.
+
+    Args:
+        every_seconds: How often a plain line is printed when the output is a file.
+
+    Examples:
+        ```python
+        trainer = fp.Trainer(train_step, callbacks=[fp.ProgressCallback()])
+        trainer.fit(weights, batches, max_steps=10)
+        ```
+    """
+
+    def __init__(self, *, every_seconds: float = 10) -> None:
+        self.every_seconds = checks.positive("every_seconds", every_seconds)
+
+    def on_run_begin(self, run: Run) -> None:
+        if run.info.process_index == 0:
+            run.add_callback(_Progress(run, self.every_seconds))
+
+
+class _Finished(NamedTuple):
+    step: int
+    updates: int
+    interval: float
+
+
+class _Progress(Builtin):
+    """Draws from its own thread, so that a blocked terminal blocks nothing else."""
+
+    def __init__(self, run: Run, every_seconds: float) -> None:
+        self._total = run.max_steps
+        self._recent: deque[_Finished] = deque(maxlen=_RECENT_STEPS)
+        self._loss = ""
+        self._shown = 0
+        self._display = _display(run, every_seconds)
+        self._ticker = Ticker("progress", every_seconds, self._show)
+
+    def observe(self, run: Run, events: Sequence[Event]) -> None:
+        steps = [event for event in events[-_RECENT_STEPS:] if event["type"] == "step"]
+        if steps and (key := loss_key(steps[-1]["metrics"])):
+            self._loss = f"loss {steps[-1]['metrics'][key]:.4g}"
+        self._recent.extend(
+            [_Finished(e["step"], e.get("updates", 1), e["interval_seconds"]) for e in steps]
+        )
+        if self._recent and self._recent[-1].step != self._shown and self._display.is_due():
+            self._ticker.wake()
+
+    def _show(self) -> None:
+        recent = self._recent.copy()
+        if not recent or recent[-1].step == self._shown or not self._display.is_due():
+            return
+        last, total = recent[-1], self._total
+        # The first may have waited for a loader to start.
+        paced = list(recent)[1:] or [last]
+        pace = sum(one.updates * one.interval for one in paced) / sum(one.updates for one in paced)
+        parts = [f"step {last.step}" + (f"/{total}" if total else ""), self._loss]
+        parts.append(f"{duration(pace)}/step")
+        if total and len(recent) > 1 and last.step < total:
+            parts.append(f"ETA {duration(pace * (total - last.step))}")
+        with printing():
+            self._display.show(last.step, "  ".join(filter(None, parts)))
+        self._shown = last.step
+
+    def on_run_end(self, run: Run, error: BaseException | None) -> None:
+        self._display.ending = True
+        if self._ticker.stop(2.0):
+            self._display.close()
+
+
+class _Lines:
+    ending = False
+
+    def __init__(self, run: Run, every_seconds: float) -> None:
+        self._name = printable(run.info.name)
+        self._total = run.max_steps
+        self._now = run.now
+        self._every_seconds = every_seconds
+        self._printed = -math.inf
+
+    def is_due(self) -> bool:
+        """A bar always is, since it prints no line."""
+        return self.ending or self._now() - self._printed >= self._every_seconds
+
+    def show(self, step: int, text: str) -> None:
+        self._printed = self._now()
+        print(f"{self._name}  {text}", flush=True)
+
+    def close(self) -> None:
+        pass
+
+
+class _TerminalBar(_Lines):
+    _bar: Any = None
+
+    def show(self, step: int, text: str) -> None:
+        if self._bar is None:
+            from rich.progress import BarColumn, Progress, TextColumn
+
+            name, rest = (TextColumn(f"{{task.fields[{k}]}}", markup=False) for k in ("n", "t"))
+            # Errors that go to a file must not move to the terminal.
+            shared = getattr(sys.stderr, "isatty", bool)()
+            self._bar = Progress(
+                name, BarColumn(bar_width=20), rest, auto_refresh=False, redirect_stderr=shared
+            )
+            self._task = self._bar.add_task("", total=self._total, n=self._name, t=text)
+            self._bar.start()
+            _proxies.update(s for s in (sys.stdout, sys.stderr) if hasattr(s, "rich_proxied_file"))
+        self._bar.update(self._task, completed=step, t=text, refresh=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+
+def _bypass_bar() -> None:
+    """A forked worker prints past the bar, whose locks any thread of its parent may have held."""
+    for proxy in _proxies:
+        proxy.write, proxy.flush = proxy.rich_proxied_file.write, proxy.rich_proxied_file.flush
+
+
+os.register_at_fork(after_in_child=_bypass_bar)
+
+
+class _NotebookBar(_Lines):
+    def __init__(self, run: Run, every_seconds: float) -> None:
+        super().__init__(run, every_seconds)
+        # Made on the training thread, so that it belongs to the running cell.
+        display = sys.modules["IPython.display"].display
+        self._handle = display({"text/plain": self._name}, raw=True, display_id=True)
+
+    def show(self, step: int, text: str) -> None:
+        filled = min(20, 20 * step // self._total) if self._total else None
+        bar = "" if filled is None else f"{'█' * filled}{'░' * (20 - filled)}  "
+        self._handle.update({"text/plain": f"{self._name}  {bar}{text}"}, raw=True)
+
+
+def _display(run: Run, every_seconds: float) -> _Lines:
+    ipython = sys.modules.get("IPython")
+    if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
+        return _NotebookBar(run, every_seconds)
+    on_terminal = getattr(sys.stdout, "isatty", bool)()
+    return (_TerminalBar if on_terminal else _Lines)(run, every_seconds)

@@ -1,0 +1,106 @@
+"""Brings a run's events to a set of sinks."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from flax_profiling._job.log.layout import Event
+from flax_profiling._job.log.lines import Row
+from flax_profiling._metrics.sinks.base import Sink, is_guest
+from flax_profiling._metrics.sinks.channel import Channel
+from flax_profiling._metrics.sinks.thinning import Thinning
+from flax_profiling._run.callback import Builtin
+from flax_profiling._run.environment import shutdown_seconds
+from flax_profiling._run.run import Run
+from flax_profiling._storage.backends import live_workspace
+
+
+class SinkFanout(Builtin):
+    """Closes its sinks once everything else in the run has ended."""
+
+    def __init__(
+        self,
+        run: Run,
+        sinks: Sequence[Sink],
+        every: int = 1,
+        all_processes: bool = False,
+        sample_every: int = 1,
+    ) -> None:
+        info = run.info if all_processes else dataclasses.replace(run.info, run_name=run.info.name)
+        self._is_guest = is_guest(info)
+        self._channels: list[Channel] = []
+        self._thinning = Thinning(sample_every) if sample_every > 1 else None
+        self._findings: set[tuple[str, str]] = set()
+        self._ending: Event | None = None
+        kinds = [type(sink).__name__ for sink in sinks]
+        for index, (sink, kind) in enumerate(zip(sinks, kinds, strict=True)):
+            if hasattr(sink, "join_run"):
+                sink.join_run(run, info)
+            label = kind if kinds.count(kind) == 1 else f"{kind} {index + 1}"
+            self._channels.append(Channel(sink, info, label, every, run.report_finding))
+
+    def open(self) -> None:
+        """Call it after `add_callback`, so that a sink which fails leaves none open."""
+        for channel in () if self._is_guest else self._channels:
+            channel.open()
+
+    def observe(self, run: Run, events: Sequence[Event]) -> None:
+        rows, saving = [], False
+        for event in events:
+            kind = event["type"]
+            if kind in ("step", "log"):
+                if event["metrics"]:
+                    rows.append(Row(event["step"], event["time"], event["metrics"]))
+            elif kind == "capture":
+                self._put_capture(run, event)
+            elif kind == "attempt_end":
+                self._ending = event
+            elif kind == "span_begin":
+                saving |= event["name"] == "checkpoint_save"
+            elif not self._is_guest and (kind in ("start", "media") or self._is_new_finding(event)):
+                for channel in self._channels:
+                    channel.put_event(event)
+        if self._is_guest:
+            return
+        thinned = list(self._thinning.thin(rows)) if self._thinning else rows
+        for channel in self._channels:
+            if due := rows if channel.is_file else thinned:
+                channel.put(due)
+            # A resumed job never repeats these steps, so a kill would lose them.
+            if saving:
+                channel.release()
+
+    def on_run_closed(self, run: Run) -> None:
+        last = self._thinning.last_values() if self._thinning else []
+        for channel in self._channels:
+            if last and not channel.is_file:
+                channel.put(last)
+            channel.begin_closing(self._ending)
+        deadline = time.monotonic() + shutdown_seconds()
+        for channel in self._channels:
+            channel.finish_closing(deadline)
+
+    def _is_new_finding(self, event: Event) -> bool:
+        if event["type"] != "finding" or (event["kind"], event["key"]) in self._findings:
+            return False
+        self._findings.add((event["kind"], event["key"]))
+        return True
+
+    def _put_capture(self, run: Run, capture: Event) -> None:
+        if workspace := live_workspace(run.info.directory, run.info.process_index):
+            for channel in self._channels:
+                channel.put_capture(capture, [workspace.local / path for path in capture["files"]])
+
+
+class FallbackFanout(SinkFanout):
+    """Opens its sinks only if the run has no others when it starts."""
+
+    _is_needed = False
+
+    def observe(self, run: Run, events: Sequence[Event]) -> None:
+        if not self._is_needed and any(event["type"] == "start" for event in events):
+            self._is_needed = not any(type(each) is SinkFanout for each in run.callbacks)
+            for channel in self._channels if self._is_needed else ():
+                channel.open_in_background()
+        if self._is_needed:
+            super().observe(run, events)

@@ -1,0 +1,236 @@
+"""MLflow, through its client and never its process-wide active run, which is the user's."""
+
+import io
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from flax_profiling._common import checks
+from flax_profiling._common.errors import describe
+from flax_profiling._common.extras import require
+from flax_profiling._common.redact import redact_text
+from flax_profiling._job.log import layout
+from flax_profiling._job.log.layout import Event
+from flax_profiling._job.log.lines import Row
+from flax_profiling._metrics.sinks.base import is_guest
+from flax_profiling._metrics.sinks.channel import OPEN_SECONDS
+from flax_profiling._metrics.sinks.media import png_of
+from flax_profiling._metrics.sinks.mlflow_names import Names, new_params
+from flax_profiling._metrics.sinks.mlflow_server import Server
+from flax_profiling._metrics.sinks.tracker import TrackerSink, digest, identity
+from flax_profiling._run.callback import RunInfo
+from flax_profiling._run.run import Run
+
+_RETRY_SECONDS = 1800.0
+_MAX_METRICS = 1000
+_MAX_TAG = 5000
+_RUN_STATUS = {"finished": "FINISHED", "failed": "FAILED"}
+_IDENTITY = "flax_profiling.id"
+# How the other processes find process 0's run, whose identity they cannot work out.
+_ATTEMPT_ID = "flax_profiling.attempt_id"
+_STATUS = "flax_profiling.status"
+
+# A metric's key, value, time in milliseconds, and step.
+_Metric = tuple[str, float, int, int]
+
+
+class MLflowSink(TrackerSink):
+    """Keeps one MLflow run for the job, with its config, metrics, captures and final status.
+
+    It needs the `mlflow` extra.
+
+    Args:
+        tracking_uri: The server's or database's address. By default MLflow's own, as set by
+            `mlflow.set_tracking_uri` or `MLFLOW_TRACKING_URI`.
+        experiment: The name of an experiment, which is created if need be. By default the one from
+            `mlflow.set_experiment`, `MLFLOW_EXPERIMENT_ID` or `MLFLOW_EXPERIMENT_NAME`, or else the
+            job's group.
+    """
+
+    _users_run: Any = None
+
+    def __init__(
+        self, *, tracking_uri: str | os.PathLike[str] | None = None, experiment: str | None = None
+    ) -> None:
+        uri = os.fspath(tracking_uri) if isinstance(tracking_uri, os.PathLike) else tracking_uri
+        self._uri = None if uri is None else checks.text("tracking_uri", uri)
+        self._experiment = None if experiment is None else checks.text("experiment", experiment)
+        _mlflow()
+
+    def join_run(self, run: Run, info: RunInfo) -> None:
+        self._users_run = _mlflow().active_run()  # Each thread has its own.
+
+    def open(self, info: RunInfo) -> None:
+        super().open(info)
+        experiment_id = self._connect(info)
+        self._is_guest = is_guest(info)
+        if self._is_guest:
+            self._run_id = self._await_run(experiment_id, info).info.run_id
+            return
+        self._names = Names()
+        self._attempt = info.attempt
+        run = self._find(experiment_id, _IDENTITY, ours := identity(info))
+        run = run or self._create(experiment_id, ours, info)
+        self._run_id = run.info.run_id
+        params = new_params(info.config, run.data.params, info.attempt)
+        tags = {
+            "flax_profiling.attempt": str(info.attempt),
+            _ATTEMPT_ID: digest(info.directory, info.run_name, info.attempt),
+            _STATUS: "running",
+        }
+        entities = _mlflow().entities
+        self._client.log_batch(
+            self._run_id,
+            params=[entities.Param(*param) for param in params.items()],
+            tags=[entities.RunTag(*tag) for tag in tags.items()],
+            synchronous=True,
+        )
+        if run.info.status != "RUNNING":
+            self._client.update_run(self._run_id, status="RUNNING")
+
+    def close(self) -> None:
+        if self._is_guest:
+            return  # Process 0 ends the run.
+        ending = self._status
+        status = _RUN_STATUS.get(ending, "KILLED")
+        self._set_tag(_STATUS, ending)
+        if self._server:
+            now = int(time.time() * 1000)
+            self._server.post("update", run_id=self._run_id, status=status, end_time=now)
+        else:
+            self._client.set_terminated(self._run_id, status)
+
+    def write_capture(self, capture: Event, files: Sequence[Path]) -> None:
+        for file in files:
+            folder = f"{layout.CAPTURES}/{capture['name']}"
+            self._client.log_artifact(self._run_id, str(file), folder)
+
+    def may_retry(self, error: Exception, seconds: float) -> bool:
+        status = getattr(error, "get_http_status_code", None)
+        # A proxy answers 404 while its server is down, and that is not MLflow's own refusal.
+        missing = getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST"
+        return seconds < _RETRY_SECONDS and not missing and (status is None or status() != 400)
+
+    def _show(self, media: Event) -> None:
+        key, step, kind = media["key"], media["step"], media["kind"]
+        if media["type"] == "finding":
+            # A tag shows on the run's page, and needs no artifact store.
+            key = f"flax_profiling.attempt-{self._attempt}/{key}"
+            self._set_tag(self._names.of([key])[key], f"Step {step}: {media['text']}"[:_MAX_TAG])
+            return
+        name = self._names.of([key])[key]
+        if kind == "image":
+            pillow = require("PIL.Image", "mlflow", "MLflowSink, for an Image,")
+            # Older clients turn a slash into "#", which ends the file's address.
+            name = re.sub(r"[^-\w. ]", "_", name, flags=re.ASCII)[:120]
+            image, when = pillow.open(io.BytesIO(png_of(media))), int(media["time"] * 1000)
+            options = {"step": step, "timestamp": when, "synchronous": True}
+            self._client.log_image(self._run_id, image, key=name, **options)
+        elif kind == "text":
+            self._client.log_text(self._run_id, media["text"], f"texts/{name}/{step:08d}.txt")
+        else:
+            text = json.dumps({part: media[part] for part in ("edges", "counts", "nonfinite")})
+            self._client.log_text(self._run_id, text, f"histograms/{name}/{step:08d}.json")
+
+    def _set_tag(self, key: str, value: str) -> None:
+        if self._server:
+            self._server.post("set-tag", run_id=self._run_id, key=key, value=value)
+        else:
+            self._client.set_tag(self._run_id, key, value, synchronous=True)
+
+    def _await_run(self, experiment_id: str, info: RunInfo) -> Any:
+        """The run that process 0 keeps."""
+        wanted = digest(info.directory, info.name, info.attempt)
+        deadline = time.monotonic() + OPEN_SECONDS
+        while (run := self._find(experiment_id, _ATTEMPT_ID, wanted)) is None:
+            if time.monotonic() > deadline:
+                raise LookupError("process 0 has opened no run for this attempt")
+            time.sleep(1.0)
+        return run
+
+    def _connect(self, info: RunInfo) -> str:
+        """Returns the id of the job's experiment."""
+        mlflow = _mlflow()
+        uri = self._uri or mlflow.get_tracking_uri()
+        self._is_default_store = uri == mlflow.get_tracking_uri()
+        self._server = Server(uri) if uri.startswith(("http://", "https://")) else None
+        try:
+            self._client = mlflow.MlflowClient(uri)
+        except mlflow.MlflowException as error:
+            raise ValueError(
+                f"MLflow cannot use {redact_text(uri)!r} ({describe(error)}). Give a server's "
+                "address as tracking_uri. A database needs the whole of MLflow: pip install mlflow."
+            ) from None
+        return self._experiment_id(info)
+
+    def _find(self, experiment_id: str, tag: str, value: str) -> Any:
+        """The newest run with this tag, or None."""
+        query = f"tags.`{tag}` = '{value}'"
+        return next(iter(self._client.search_runs([experiment_id], query, max_results=1)), None)
+
+    def _create(self, experiment_id: str, identity: str, info: RunInfo) -> Any:
+        tags = {
+            _IDENTITY: identity,
+            "flax_profiling.group": info.group,
+            "flax_profiling.directory": info.directory,
+        }
+        parent = self._users_run
+        if parent and self._is_default_store and parent.info.experiment_id == experiment_id:
+            tags["mlflow.parentRunId"] = parent.info.run_id
+        return self._client.create_run(experiment_id, tags=tags, run_name=info.run_name)
+
+    def _experiment_id(self, info: RunInfo) -> str:
+        # `mlflow.set_experiment` sets the id too. An id means nothing to another store.
+        chosen = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if chosen and self._is_default_store and not self._experiment:
+            return chosen
+        name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or info.group
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment is None:
+            try:
+                return self._client.create_experiment(name)
+            except _mlflow().MlflowException:
+                # Another process may have been first.
+                if (experiment := self._client.get_experiment_by_name(name)) is None:
+                    raise
+        if experiment.lifecycle_stage != "active":
+            raise ValueError(
+                f"The MLflow experiment {name!r} was deleted. Restore it, or name another with "
+                "MLflowSink(experiment=...)."
+            )
+        return experiment.experiment_id
+
+    def _messages(self, rows: Sequence[Row]) -> Iterator[list[_Metric]]:
+        names = self._names.of(key for row in rows for key in row.scalars)
+        # A metric sent twice with one timestamp is stored once, so a lost reply does no harm.
+        metrics = [
+            (names[key], value, int(row.time * 1000), row.step)
+            for row in rows
+            for key, value in row.scalars.items()
+        ]
+        return (metrics[at : at + _MAX_METRICS] for at in range(0, len(metrics), _MAX_METRICS))
+
+    def _send(self, message: list[_Metric]) -> None:
+        if self._server:
+            metrics = [
+                {"key": key, "value": layout.json_number(value), "timestamp": when, "step": step}
+                for key, value, when, step in message
+            ]
+            self._server.post("log-batch", run_id=self._run_id, metrics=metrics)
+        else:
+            entity = _mlflow().entities.Metric
+            self._client.log_batch(self._run_id, [entity(*m) for m in message], synchronous=True)
+
+    def __repr__(self) -> str:
+        options = f"tracking_uri={self._uri!r}, experiment={self._experiment!r}"
+        return redact_text(f"MLflowSink({options})")
+
+
+def _mlflow() -> Any:
+    # By default the client also reports its use to MLflow's makers.
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    return require("mlflow", "mlflow", "MLflowSink")

@@ -1,0 +1,139 @@
+"""TensorBoard event files, from tensorboardX's protos."""
+
+import functools
+import json
+import os
+import struct
+import textwrap
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flax_profiling._common.text import encodable
+from flax_profiling._job.log import layout
+from flax_profiling._job.log.layout import Event
+from flax_profiling._job.log.lines import Row
+from flax_profiling._metrics.sinks.base import FileSink, local_path
+from flax_profiling._metrics.sinks.media import Shown, centres_of, png_of
+from flax_profiling._run.callback import RunInfo
+from flax_profiling._run.run import Run
+from flax_profiling._storage.address import Location
+from flax_profiling._storage.append import AppendFile
+
+_MAX_TEMPLATES = 64
+_LENGTH = struct.Struct("<Q").pack
+_CHECKSUM = struct.Struct("<I").pack
+
+
+class TensorBoardSink(FileSink):
+    """Writes scalars and media, and the config and findings as text.
+
+    Args:
+        log_dir: A local folder, which gets one folder for each run. By default the job folder.
+    """
+
+    _joined: RunInfo | None = None
+
+    def __init__(self, log_dir: Location | None = None) -> None:
+        self._log_dir = None if log_dir is None else local_path("log_dir", log_dir)
+
+    def join_run(self, run: Run, info: RunInfo) -> None:
+        self._joined = info
+
+    def open(self, info: RunInfo) -> None:
+        # tensorboardX imports the cloud clients, so it waits until here.
+        import google_crc32c
+        from tensorboardX.proto import event_pb2
+
+        self._protos = event_pb2
+        self._shown = Shown()
+        self._crc32c = google_crc32c.value
+        self._templates: dict[tuple[str, ...], tuple[Any, list[Any]]] = {}
+        # In a run, its `start` says where the attempt begins. Otherwise the first row does.
+        self._knows_start = self._joined is info
+        # TensorBoard reads files in the order of their names, and clocks differ between hosts.
+        suffix = f"{info.attempt:010d}.{os.urandom(4).hex()}"
+        if self._log_dir is None:
+            self._file = self._open_in_job(info, f"events.out.tfevents.{suffix}")
+        else:
+            # Several jobs may share this folder, so their attempts give no order.
+            folder = self._log_dir / layout.run_name(info.name, info.process_index)
+            self._file = AppendFile(folder / f"events.out.tfevents.{int(time.time())}.{suffix}")
+        header = self._record(file_version="brain.Event:2")
+        if info.config:
+            text = encodable(json.dumps(dict(info.config), indent=2, ensure_ascii=False))
+            header += self._media_record({"kind": "text", "key": "config", "text": text})
+        self._file.append(header)
+
+    def write_event(self, event: Event) -> None:
+        if event["type"] == "start":
+            self._mark_start(event["step"] + 1)
+        elif media := self._shown.media_of(event):
+            self._file.append(self._media_record(media))
+
+    def write_rows(self, rows: Sequence[Row]) -> None:
+        if not self._knows_start:
+            self._mark_start(rows[0].step)
+        records = []
+        for step, wall_time, scalars in rows:
+            keys = tuple(scalars)
+            event, values = self._templates.get(keys) or self._template(keys)
+            event.step = step
+            event.wall_time = wall_time
+            for value, number in zip(values, scalars.values(), strict=True):
+                value.simple_value = number
+            records.append(self._framed(event.SerializeToString()))
+        self._file.append(b"".join(records))
+
+    def _mark_start(self, step: int) -> None:
+        """TensorBoard then forgets what earlier attempts logged from this step on."""
+        start = self._protos.SessionLog(status=self._protos.SessionLog.START)
+        self._file.append(self._record(step=step, session_log=start))
+        self._knows_start = True
+
+    def _media_record(self, media: Event) -> bytes:
+        from tensorboardX.summary import text
+
+        event = self._protos.Event(step=media.get("step"), wall_time=media.get("time", time.time()))
+        if media["kind"] == "text":
+            # An indented block is the one form in which Markdown leaves any text alone.
+            block = textwrap.indent(media["text"], "    ")
+            event.summary.CopyFrom(text(media["key"], block))
+        elif media["kind"] == "image":
+            size = {"height": media["height"], "width": media["width"]}
+            image = {**size, "encoded_image_string": png_of(media)}
+            event.summary.value.add(tag=media["key"], image=image)
+        elif counts := media["counts"]:
+            edges, centres = media["edges"], centres_of(media)
+            histogram = {"min": edges[0], "max": edges[-1], "bucket_limit": edges[1:]}
+            histogram |= {"bucket": counts, "num": sum(counts), "sum": centres @ counts}
+            event.summary.value.add(tag=media["key"], histo=histogram)
+        return self._framed(event.SerializeToString())
+
+    def _template(self, keys: tuple[str, ...]) -> tuple[Any, list[Any]]:
+        """Filling in one proto again is several times faster than building a new one."""
+        if len(self._templates) >= _MAX_TEMPLATES:
+            self._templates.clear()
+        event = self._protos.Event()
+        self._templates[keys] = event, [event.summary.value.add(tag=key) for key in keys]
+        return self._templates[keys]
+
+    def _record(self, **fields: Any) -> bytes:
+        return self._framed(self._protos.Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def _framed(self, data: bytes) -> bytes:
+        """A TFRecord. tensorboardX's own writer computes these checksums in pure Python."""
+        return _header(len(data), self._crc32c) + data + _masked(self._crc32c(data))
+
+    def __repr__(self) -> str:
+        return f"TensorBoardSink({str(self._log_dir)!r})" if self._log_dir else "TensorBoardSink()"
+
+
+@functools.lru_cache(maxsize=64)
+def _header(size: int, crc32c: Callable[[bytes], int]) -> bytes:
+    length = _LENGTH(size)
+    return length + _masked(crc32c(length))
+
+
+def _masked(crc: int) -> bytes:
+    return _CHECKSUM((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,0 +1,172 @@
+"""Takes a stopped trace to the job folder and to the reporters, off the training thread."""
+
+import queue
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flax_profiling._common.errors import BUG_ADVICE, describe
+from flax_profiling._common.worker import spawn
+from flax_profiling._job.log import events, layout
+from flax_profiling._profile.schedule import Window
+from flax_profiling._profile.summaries import Summaries
+from flax_profiling._profile.tracers.base import Save, Saved, handling_a_trace
+from flax_profiling._run import environment
+from flax_profiling._run.run import Run, internals_of
+
+_UPLOAD_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A finished profiler window of one process, as reporters get it.
+
+    Attributes:
+        first_step: The first step in the trace.
+        last_step: The last step in the trace.
+        trigger: "schedule", "anomaly" or "request".
+        files: The addresses of the trace's files.
+        summary: The trace summary of this process's file, or None if there is none.
+    """
+
+    first_step: int
+    last_step: int
+    trigger: str
+    files: tuple[str, ...]
+    summary: Mapping[str, Any] | None = field(default=None, repr=False)
+
+
+Reporter = Callable[[Capture], object]
+# Gets the window, what went wrong with it, and what to try.
+Fail = Callable[[Window, str, str], None]
+# When a capture began and ended.
+Times = tuple[float, float]
+
+
+class Delivery:
+    """Each trace is written at once, to free its memory. The slow work then waits its turn."""
+
+    def __init__(self, run: Run, reporters: Sequence[Reporter], fail: Fail) -> None:
+        self._run = run
+        self._workspace = internals_of(run).workspace
+        self._note = internals_of(run).note
+        self._reporters = reporters
+        self._fail = fail
+        self._summaries = Summaries(run)
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._unfinished: dict[str, Window] = {}
+        self._thread: threading.Thread | None = None
+
+    def submit(self, name: str, window: Window, times: Times, save: Save) -> None:
+        stored: list[list[Path]] = []
+        storing = spawn("capture", lambda: stored.append(self._store(name, window, times, save)))
+
+        def finish() -> None:
+            storing.join()
+            if stored[0]:
+                self._report(name, window, stored[0])
+            del self._unfinished[name]
+
+        self._unfinished[name] = window
+        self._queue.put(finish)
+        self._thread = self._thread or spawn("reporters", self._serve)
+
+    def close(self) -> None:
+        if self._thread is None:
+            return
+        self._queue.put(None)
+        # Reporters still get a capture whose summary would miss the deadline.
+        self._thread.join(environment.shutdown_seconds() / 2)
+        self._summaries.give_up()
+        self._thread.join(environment.shutdown_seconds() / 2)
+        for name, window in self._unfinished.copy().items():
+            folder = self._workspace.local / layout.CAPTURES / name
+            self._undelivered(window, "was not delivered before the shutdown deadline", folder)
+
+    def _serve(self) -> None:
+        while (task := self._queue.get()) is not None:
+            try:
+                task()
+            except Exception as error:
+                message = f"Delivering a capture failed, and training goes on: {describe(error)}."
+                self._run.report_finding("internal_error", message, advice=BUG_ADVICE)
+
+    def _store(self, name: str, window: Window, times: Times, save: Save) -> list[Path]:
+        workspace = self._workspace
+        try:
+            saved = self._save(window, save, workspace.local / layout.CAPTURES / name)
+        except Exception as error:
+            self._fail(window, f"could not be stopped or saved: {describe(error)}", "")
+            return []
+        if saved.problem:
+            self._fail(window, *saved.problem)
+        paths = [self._in_job(file) for file in saved.files]
+        if paths and all(paths):
+            for path in paths:
+                workspace.deliver(path)
+            self._note(
+                events.Capture(
+                    type="capture",
+                    name=name,
+                    first_step=window.first,
+                    last_step=window.last,
+                    trigger=window.trigger,
+                    files=paths,
+                    began=times[0],
+                    ended=times[1],
+                )
+            )
+        return saved.files
+
+    @handling_a_trace()
+    def _save(self, window: Window, save: Save, folder: Path) -> Saved:
+        run_name = self._run.info.run_name
+        try:
+            return save(folder, run_name)
+        except OSError as error:
+            spare = Path(tempfile.mkdtemp(prefix="flax_profiling-"))
+            saved = save(spare, run_name)
+            self._undelivered(window, f"cannot be put in the job folder: {describe(error)}", spare)
+            return saved
+
+    def _report(self, name: str, window: Window, files: list[Path]) -> None:
+        summary = self._summaries.make(name, window, files, wanted=bool(self._reporters))
+        if not self._reporters:
+            return
+        addresses = tuple(map(self._address, files))
+        capture = Capture(window.first, window.last, window.trigger, addresses, summary)
+        for index, reporter in enumerate(self._reporters):
+            try:
+                reporter(capture)
+            except Exception as error:
+                label = getattr(reporter, "__name__", type(reporter).__name__)
+                self._run.report_finding(
+                    "delivery_failed",
+                    f"The reporter {label} failed: {describe(error)}.",
+                    advice=f"The capture is kept at {addresses[0]}.",
+                    key=f"reporter {index}",
+                    step=window.first,
+                )
+
+    def _address(self, file: Path) -> str:
+        """Where the file can be read now: in the job folder, or failing that on this disk."""
+        workspace, path = self._workspace, self._in_job(file)
+        if path and workspace.wait_for(path, _UPLOAD_SECONDS):
+            return f"{workspace.url}/{path}"
+        return str(file)
+
+    def _in_job(self, file: Path) -> str:
+        local = self._workspace.local
+        return file.relative_to(local).as_posix() if file.is_relative_to(local) else ""
+
+    def _undelivered(self, window: Window, problem: str, folder: Path) -> None:
+        self._run.report_finding(
+            "delivery_failed",
+            f"The capture of steps {window.first}-{window.last} {problem}.",
+            advice=f"What was written of it is in {folder}.",
+            key=f"capture {window.first}",
+            step=window.first,
+        )

@@ -1,0 +1,181 @@
+"""NVIDIA Nsight Systems, which records from outside: windows only open and close its range."""
+
+import concurrent.futures
+import contextlib
+import functools
+import os
+import re
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import ClassVar
+
+import jax
+
+from flax_profiling._common.errors import ProfilerError, describe, logger
+from flax_profiling._common.extras import require
+from flax_profiling._common.redact import redact_argv, redact_config
+from flax_profiling._common.secrets import REDACTED
+from flax_profiling._common.worker import spawn
+from flax_profiling._profile.tracers import pgle
+from flax_profiling._profile.tracers.base import Save, Saved
+from flax_profiling._profile.tracers.nsys_command import (
+    CAPTURE_RANGE,
+    DOMAIN,
+    SUFFIX,
+    Command,
+    can_sync,
+    range_end,
+    recommended,
+)
+from flax_profiling._profile.tracers.nsys_cuda import CudaProfiler
+from flax_profiling._profile.tracers.nsys_reports import Listing, Reports
+
+REPORT_SECONDS = 300.0
+# When the report should be there already, and only a network disk may be late in showing it.
+SYNC_SECONDS = 10.0
+_USER = "ProfileCallback(backend='nsys')"
+# Where a key's file is, and the public fingerprint that Python's container images set.
+_HARMLESS = re.compile(r"\w+=[-\w./~]+\.(json|pem)|GPG_KEY=[0-9A-F]{40}")
+_EVERY_WINDOW = range_end(sync=True, several=True)
+_BEFORE_2026 = (
+    f"Before 2026.1, nsys delivers one window with {range_end(sync=False, several=False)}, and "
+    f"with {range_end(sync=False, several=True)} writes all to its --output when the job has "
+    f"ended. A later release delivers each with {_EVERY_WINDOW}."
+)
+
+
+class NsysTracer:
+    # nsys counts ranges over the whole process, which may hold several runs.
+    _ranges: ClassVar[int] = 0
+
+    def __init__(self, several: bool = False) -> None:
+        """`several` says that more than one window is planned."""
+        self._nvtx = require("nvtx", "nsys", _USER)
+        device = jax.local_devices()[0]
+        gpu = device.platform == "gpu"
+        self._command = command = Command.of_this_process()
+        sync = can_sync(command.program)
+        self._advice = f"Give nsys {_EVERY_WINDOW}." if sync else _BEFORE_2026
+        try:
+            session_id = os.environ.get("NSYS_PROFILING_SESSION_ID")
+            if not session_id:
+                raise ProfilerError("this process is not running under nsys")
+            if not self._nvtx.enabled():
+                raise ProfilerError("NVTX_DISABLE is set, and must be unset")
+            if not self._ranges and (mistake := command.mistake()):
+                raise ProfilerError(mistake)
+            self._cuda = None
+            if command.trigger == "cudaprofilerapi" or (command.trigger is None and gpu):
+                if not gpu:
+                    raise ProfilerError("--capture-range=cudaProfilerApi needs JAX to use a GPU")
+                self._cuda = CudaProfiler(device.local_hardware_id or 0)
+        except ProfilerError as error:
+            limits = "" if sync else f" {_BEFORE_2026}"
+            again = recommended(gpu, range_end(sync, several))
+            raise ProfilerError(
+                f"{_USER} cannot capture: {error}.{limits} Start the job with:\n{again}"
+            ) from None
+        self._reports = Reports(command.output, session_id)
+        self._last_search: concurrent.futures.Future[Path | None] | None = None
+        if advice := _about_secrets(command):
+            logger.warning("The job folder and the sinks will get no report. %s", advice)
+        if pgle.is_on():
+            logger.warning(
+                "PGLE cannot measure a job that runs under nsys. Fill a compilation cache in a run "
+                "without nsys, then set JAX_COMPILATION_CACHE_EXPECT_PGLE, not JAX_ENABLE_PGLE."
+            )
+
+    def start(self, capture: str) -> None:
+        limit = self._command.max_ranges
+        if limit is not None and self._ranges >= limit:
+            raise ProfilerError(f"nsys was told to stop after {limit}. {self._advice[:-1]}")
+        self._before = self._reports.listing()
+        if self._cuda:
+            self._cuda.start()
+        self._range = self._nvtx.start_range(CAPTURE_RANGE, domain=DOMAIN)
+        NsysTracer._ranges += 1
+
+    def annotate(self, step: int) -> contextlib.AbstractContextManager[object]:
+        return self._nvtx.annotate(f"step {step}", domain=DOMAIN)
+
+    def stop(self) -> Save:
+        self._nvtx.end_range(self._range)
+        if self._cuda:
+            self._cuda.stop()
+        if self._command.reports_at_exit:
+            advice = (
+                f"It will be at {self._reports.pattern}. To get into the job folder, a report "
+                f"needs a --capture-range. {self._advice}"
+            )
+            problem = "is not delivered: nsys writes its report only after this process exits"
+            return lambda folder, run_name: Saved([], (problem, advice))
+        return functools.partial(self._save, self._search(self._before))
+
+    def _search(self, before: Listing) -> "concurrent.futures.Future[Path | None]":
+        """Reports do not name their window, so windows take them in turn."""
+        deadline = time.monotonic() + (SYNC_SECONDS if self._command.blocks else REPORT_SECONDS)
+        earlier = self._last_search
+        search = self._last_search = concurrent.futures.Future()
+
+        def find() -> None:
+            report = None
+            try:
+                if earlier is not None:
+                    earlier.result()
+                report = self._reports.take(before, deadline)
+            finally:
+                search.set_result(report)
+
+        spawn("nsys", find)
+        return search
+
+    def _save(
+        self, search: "concurrent.futures.Future[Path | None]", folder: Path, run_name: str
+    ) -> Saved:
+        advice = (
+            "Look for it in nsys's own output, which must be of this process alone, as with "
+            f"--output=nsys-%h-%p. {self._advice}"
+        )
+        report = search.result()
+        if report is None:
+            problem = f"left no finished report of this process at {self._reports.pattern}"
+            return Saved([], (problem, advice))
+        if secrets := _about_secrets(self._command):
+            return Saved([], (f"is not delivered, and stays at {report}", secrets))
+        path = folder / f"{run_name}{SUFFIX}"
+        partial = path.with_name(f".{run_name}.partial")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(report, partial)
+            if not self._reports.is_finished_and_ours(partial):
+                return Saved([], (f"was overwritten at {report} while it was copied", advice))
+            partial.replace(path)
+        except OSError as error:
+            # No second copy is needed, since nsys's own stays.
+            problem = f"could not be copied into the job folder: {describe(error)}"
+            return Saved([], (problem, f"Training goes on, and the report is kept at {report}."))
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+        return Saved([path])
+
+
+def _about_secrets(command: Command) -> str:
+    """Nothing, unless reports would hold secrets.
+
+    They cannot be taken out: some copies are compressed, in a format that is not documented.
+    """
+    variables = {**command.environment, **os.environ}
+    values = {k: v for k, v in variables.items() if not _HARMLESS.fullmatch(f"{k}={v}")}
+    places = sorted(k for k, v in redact_config(values).items() if REDACTED in v)
+    if any(REDACTED in word for word in redact_argv([*command.argv, *sys.orig_argv])):
+        places.append("an argument")
+    if not places:
+        return ""
+    return (
+        "nsys stores the environment and the command line in its reports, where they cannot be "
+        f"redacted. There seems to be a secret in {', '.join(places)}. Start nsys without any, as "
+        "with `env -u NAME nsys ...`, and let the job read its secrets from files."
+    )

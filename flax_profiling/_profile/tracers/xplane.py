@@ -1,0 +1,129 @@
+"""JAX's own profiler, whose traces xprof and TensorBoard show."""
+
+import concurrent.futures
+import functools
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+
+from flax_profiling._common.errors import ProfilerError
+from flax_profiling._common.worker import spawn
+from flax_profiling._jax import private_jax
+from flax_profiling._profile.tracers import pgle, xspace
+from flax_profiling._profile.tracers.base import Save, Saved
+from flax_profiling._storage.atomic import write_whole
+
+_STOP_SECONDS = 600.0
+_DROPPED = (
+    "is kept, but the profiler dropped events, so the device seems idle for part of it",
+    "Lower num_steps or the tracer levels in options.",
+)
+
+
+class XplaneTracer:
+    # The last stop in this process. No trace can start before it is over.
+    _stopping: ClassVar["concurrent.futures.Future[bytes] | None"] = None
+    _session: private_jax.RawSession | None = None
+    _no_events = (
+        "On a GPU, check that CUPTI is installed and that no other profiler holds it, "
+        "and take TPU-only keys out of options."
+    )
+
+    def __init__(self, options: Any = None) -> None:
+        if options is None:
+            options = jax.profiler.ProfileOptions()
+            # Tracing Python can double the time of a light step, and takes seconds to stop.
+            options.python_tracer_level = 0
+        self._options = options
+        self._accelerator = jax.default_backend() != "cpu"
+
+    def start(self, capture: str) -> None:
+        stopping, XplaneTracer._stopping = XplaneTracer._stopping, None
+        if stopping is not None:
+            concurrent.futures.wait([stopping], _STOP_SECONDS)
+        if jax.profiler.TraceAnnotation.is_enabled():
+            raise ProfilerError("another trace is being recorded in this process")
+        self._session = private_jax.raw_session(self._options)
+        if self._session is None:
+            self._folder = tempfile.TemporaryDirectory(prefix="flax_profiling-")
+            try:
+                jax.profiler.start_trace(self._folder.name, profiler_options=self._options)
+            except BaseException:
+                self._folder.cleanup()
+                raise
+
+    def annotate(self, step: int) -> AbstractContextManager[object]:
+        return jax.profiler.StepTraceAnnotation("train", step_num=step)
+
+    def stop(self) -> Save:
+        if self._session is None:
+            trace = self._stop_in_public()
+        elif self._options.python_tracer_level or pgle.is_on():
+            # The Python tracer hooks the thread that started it, and PGLE needs the profiler back.
+            trace = self._session.stop(threading.Event())
+        else:
+            stopping = self._stop_in_background(self._session)
+            return functools.partial(self._save, stopping.result)
+        return functools.partial(self._save, lambda: trace)
+
+    def discard(self) -> None:
+        """In place of `stop`, on any thread."""
+        if self._session is None:
+            self.stop()
+        else:
+            self._session.stop(threading.Event(), collect=False)
+
+    def _stop_in_public(self) -> bytes:
+        with self._folder as folder:
+            jax.profiler.stop_trace()
+            return b"".join(path.read_bytes() for path in Path(folder).rglob("*.xplane.pb"))
+
+    def _stop_in_background(
+        self, session: private_jax.RawSession
+    ) -> "concurrent.futures.Future[bytes]":
+        stopping: concurrent.futures.Future[bytes] = concurrent.futures.Future()
+        locked = threading.Event()
+
+        def stop() -> None:
+            try:
+                stopping.set_result(session.stop(locked))
+            except Exception as error:
+                stopping.set_exception(error)
+
+        XplaneTracer._stopping = stopping
+        recording = jax.profiler.TraceAnnotation.is_enabled
+        # Only the host's recorder shows when it is off. A device's would catch the next step.
+        visible = recording() and not self._accelerator
+        spawn("trace", stop)
+        locked.wait(_STOP_SECONDS)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while (recording() or not visible) and not stopping.done() and time.monotonic() < deadline:
+            time.sleep(0.0001 if visible else 0.005)
+        return stopping
+
+    def _save(self, read: Callable[[], bytes], folder: Path, run_name: str) -> Saved:
+        trace = read()
+        if not xspace.has_planes(trace):
+            raise ProfilerError(
+                "the profiler returned an empty trace, as it does past 2 GB; "
+                "lower num_steps or the tracer levels in options"
+            )
+        path = folder / f"{run_name}.xplane.pb"
+        write_whole(path, *xspace.with_hostname(trace, run_name))
+        return Saved([path], self._problem([trace]))
+
+    def _problem(self, traces: Iterable[bytes]) -> tuple[str, str] | None:
+        has_events = False
+        for trace in traces:
+            if xspace.has_dropped_events(trace):
+                return _DROPPED
+            has_events = has_events or xspace.has_device_events(trace)
+        if self._accelerator and not has_events:
+            return "has no device events", self._no_events
+        return None

@@ -1,0 +1,229 @@
+"""Opens and closes one run's profiler windows, on the training thread."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+from flax_profiling._common.errors import ProfilerError, describe, logger
+from flax_profiling._common.signals import pass_on_interrupt
+from flax_profiling._profile.delivery import Delivery, Reporter
+from flax_profiling._profile.limit import Limit
+from flax_profiling._profile.schedule import Schedule, Window
+from flax_profiling._profile.tracers import pgle
+from flax_profiling._profile.tracers.base import OWNER, Tracer
+from flax_profiling._profile.tracers.xplane import XplaneTracer
+from flax_profiling._run.run import Run, internals_of
+
+_ADVICE = "Training goes on, and later windows are still tried."
+_UNLIMITED = "To capture N steps whatever that takes, pass --profile-steps N."
+
+
+class Windows:
+    """Every process follows the same windows, recording or not, so all name a capture alike."""
+
+    def __init__(
+        self,
+        run: Run,
+        schedule: Schedule,
+        all_processes: bool,
+        tracer: Tracer,
+        reporters: Sequence[Reporter],
+        strict: bool,
+        limit: Limit | None,
+    ) -> None:
+        self._run = run
+        self._schedule = schedule
+        self._usually_records = all_processes or run.info.process_index == 0
+        self._tracer = tracer
+        self._strict = strict
+        self._limit = limit
+        self._end_watch: Callable[[], str] | None = None
+        self._dropped: tuple[Window, str] | None = None
+        # Brings an `ask` to every process.
+        self.propose: Callable[[int, str, bool], None] = self.ask
+        self._delivery = Delivery(run, reporters, self._fail)
+        self._scheduled: Window | None = None
+        self._asked: deque[tuple[int, str, bool]] = deque()
+        self._open: Window | None = None
+        self._recording = False
+        self._tried = False
+        self._annotation = contextlib.ExitStack()
+        # PGLE is left to finish with the step before any window, and waits while one is open.
+        self._settling_calls = pgle.settling_calls()
+        self._pgle_pause = contextlib.ExitStack()
+        self._errors: deque[ProfilerError] = deque()
+        internals_of(run).on_start.append(self._plan)
+        internals_of(run).on_ending.append(self._close)
+
+    def ask(self, num_steps: int, trigger: str, all_processes: bool) -> None:
+        """Captures the next steps, or those after the window that is open."""
+        self._asked.append((num_steps, trigger, all_processes))
+
+    def begin_step(self, number: int, updates: int) -> None:
+        first = number - updates + 1
+        if updates > 1 and first == self._start_step + 1 and self._scheduled:
+            self._skip_whole_calls(updates)
+        if self._settling_calls:
+            self._settling_calls -= 1
+            self._put_off(number)
+        elif self._open is None:
+            if self._scheduled is not None and number >= self._scheduled.first:
+                self._begin_scheduled(first, number)
+            elif self._asked:
+                num_steps, trigger, all_processes = self._asked.popleft()
+                self._start(Window(first, first + num_steps - 1, trigger), all_processes)
+        if self._recording:
+            self._annotation.close()  # A step that raised and was caught left its own open.
+            self._annotation.enter_context(self._tracer.annotate(number))
+        if self._errors:
+            raise self._errors.popleft()
+
+    def end_step(self, number: int) -> None:
+        if self._open is not None:
+            self._annotation.close()
+            if number >= self._open.last:
+                if self._recording:
+                    with self._waiting():
+                        self._stop(number)
+                self._open = None
+                self._pgle_pause.close()
+
+    def end_run(self) -> None:
+        self._annotation.close()
+        run = self._run
+        if self._open is not None and self._recording:
+            with self._waiting():
+                self._stop(max(self._open.first, run.completed_steps))
+        elif self._asked and not self._tried and pgle.is_on():
+            self._warn("No capture was made, since PGLE had the profiler until the run ended.")
+        elif self._scheduled and not self._tried and run.stop_reason == "data_exhausted":
+            self._warn(
+                "The data ended at step %d, so the capture at step %d was not made. "
+                "Choose an earlier window.",
+                run.completed_steps,
+                self._scheduled.first,
+            )
+        if self._dropped:
+            self._fail(*self._dropped, _UNLIMITED)
+            self._dropped = None
+
+    def _plan(self) -> None:
+        self._start_step = start = self._run.completed_steps
+        schedule, last = self._schedule, self._run.max_steps
+        if schedule.skip_first is None and not schedule.at_steps:
+            return
+        window = self._scheduled = schedule.next_window(start, start)
+        if window is None:
+            self._warn("The job resumed at step %d, after all of at_steps.", start)
+        elif last is not None and window.first > last:
+            problem = (
+                f"The first capture would begin at step {window.first}, past the last, {last}."
+            )
+            if start == 0:
+                option = "at_steps" if window.first in schedule.at_steps else "skip_first"
+                raise ValueError(f"{problem} Lower {option}, or raise max_steps.")
+            if start < last:
+                self._warn("%s This attempt, from step %d, makes none.", problem, start)
+            self._scheduled = None
+        elif last is not None and max(schedule.at_steps, default=0) > last:
+            self._warn("at_steps has windows past the last step, %d; they are not made.", last)
+
+    def _warn(self, message: str, *arguments: object) -> None:
+        if self._run.info.process_index == 0:
+            logger.warning(message, *arguments)
+
+    def _skip_whole_calls(self, updates: int) -> None:
+        """`skip_first` is there to leave out the compile, which takes all of the first call."""
+        done = self._start_step
+        self._start_step += -(self._schedule.skip_first or 0) % updates
+        self._scheduled = self._schedule.next_window(self._start_step, done)
+
+    def _begin_scheduled(self, first: int, last: int) -> None:
+        # Another capture may have covered the start of this window, or all of it.
+        window = self._scheduled = self._schedule.next_window(self._start_step, first - 1)
+        if window is not None and window.first <= last:
+            self._scheduled = self._schedule.next_window(self._start_step, window.last)
+            self._start(window._replace(first=first))
+
+    def _put_off(self, number: int) -> None:
+        window = self._scheduled
+        if window is not None and number >= window.first:
+            self._scheduled = self._schedule.next_window(self._start_step, window.last)
+            if not self._asked:
+                self.ask(window.last - window.first + 1, window.trigger, all_processes=False)
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """The other processes are told, since they wait for this one in their next collective."""
+        cluster = internals_of(self._run).cluster
+        with self._run.span("profiler"):
+            cluster.collecting = True
+            try:
+                yield
+            finally:
+                cluster.collecting = False
+
+    def _name(self, window: Window) -> str:
+        """The same on every process and never used twice, with no help from a clock."""
+        return f"attempt-{self._run.info.attempt:04d}_step-{window.first:08d}"
+
+    def _start(self, window: Window, all_processes: bool = False) -> None:
+        self._tried = True
+        self._open = window
+        try:
+            if pgle.is_on():
+                self._pgle_pause.enter_context(pgle.paused())
+        except ProfilerError as error:
+            self._fail(window, f"could not start: {error}", "")
+            return
+        if not (self._usually_records or all_processes):
+            return
+        with self._waiting():
+            if not OWNER.acquire(blocking=False):
+                self._fail(window, "could not start: another capture is open", "")
+                return
+            try:
+                self._tracer.start(self._name(window))
+                self._recording, self._began = True, time.time()
+                is_unasked = window.trigger == "schedule"
+                if self._limit and is_unasked and isinstance(self._tracer, XplaneTracer):
+                    self._end_watch = self._limit.watch(self._tracer.discard)
+            except Exception as error:
+                self._fail(window, f"could not start: {describe(error)}", "")
+                pass_on_interrupt(error)
+            finally:
+                if not self._recording:
+                    OWNER.release()
+
+    def _stop(self, last: int) -> None:
+        assert self._open is not None
+        window, self._recording = self._open._replace(last=last), False
+        end_watch, self._end_watch, self._dropped = self._end_watch, None, None
+        try:
+            if end_watch and (excess := end_watch()):
+                self._dropped = window, f"was dropped, since it took {excess}"
+                if window.last > window.first:
+                    self.propose(1, window.trigger, False)
+                return
+            times = self._began, time.time()
+            self._delivery.submit(self._name(window), window, times, self._tracer.stop())
+        except Exception as error:
+            self._fail(window, f"could not stop: {describe(error)}", "")
+            pass_on_interrupt(error)
+        finally:
+            OWNER.release()
+
+    def _fail(self, window: Window, problem: str, advice: str) -> None:
+        message = f"The capture of steps {window.first}-{window.last} {problem}."
+        self._run.report_finding(
+            "capture_failed", message, advice=advice or _ADVICE, key=problem, step=window.first
+        )
+        if self._strict:
+            self._errors.append(ProfilerError(f"{message} {advice}".strip()))
+
+    def _close(self) -> None:
+        self._pgle_pause.close()
+        self._delivery.close()
+        if self._errors:
+            raise self._errors.popleft()

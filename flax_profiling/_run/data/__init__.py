@@ -1,0 +1,1 @@
+"""The batches, and their place after a restart."""

@@ -1,0 +1,331 @@
+"""Knows each pass over the data by its first batches, and moves on one that starts over."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypedDict
+
+import jax
+import numpy as np
+
+from flax_profiling._common.errors import logger
+from flax_profiling._common.signals import ignoring_errors
+from flax_profiling._job.log import events
+from flax_profiling._job.log.reader import RunLog
+from flax_profiling._run.data.fingerprint import UNSURE, fingerprint
+from flax_profiling._run.data.source import Source
+from flax_profiling._run.recording.position import Position
+from flax_profiling._run.session import Session
+
+_FIRST = 4
+# So many of a job's earliest passes are remembered, and as many of its latest.
+_KEPT = 16
+_CANNOT_TELL = "There is no telling whether the resumed job's data goes on where it stopped: {}."
+
+
+class Mark(TypedDict):
+    """What is stored of one call of `run.batches`."""
+
+    call: list[int | None] | None
+    # Fingerprints of the first batches. While those are all alike, batches 8, 16, ... follow.
+    first: list[str]
+    size: int | None
+    # So many batches were taken by so many calls of the step, of so many updates each.
+    batches: int
+    calls: int
+    updates: int
+    is_read_ahead: bool
+    is_over: bool
+
+
+class Pass:
+    """For the thread that reads the batches. `note` is called until it has stored the pass."""
+
+    def __init__(self, position: Position, mark: Mark, note: Callable[[], bool]) -> None:
+        self._position = position
+        self._mark = mark
+        self._note: Callable[[], bool] | None = note
+        self._first: list[Future[str]] = []
+        self._handed = self._before = mark["batches"]
+        self._look_at = self._handed if self._handed == len(mark["first"]) else -1
+        # The steps that were done when it began, handed out its latest batch, and ended.
+        self._began = self.at = position.step
+        self.ended: int | None = None
+        self._counts: list[int] = []
+
+    @property
+    def is_known(self) -> bool:
+        return all(each.done() for each in self._first)
+
+    def hand(self, batch: Any, on_thread: bool) -> None:
+        if self._position.step != self.at:
+            if self._note:
+                self._counts.append(self._handed - self._before)
+                if len(self._counts) >= _FIRST and self._note():
+                    self._note = None
+            self._before, self.at = self._handed, self._position.step
+        if self._handed == self._look_at:
+            self._look(batch)
+        if not on_thread:
+            self._mark["is_read_ahead"] = True
+        self._handed += 1
+
+    def end(self) -> None:
+        self.ended = self._position.step_under_way()
+
+    def mark(self) -> Mark:
+        """As the last step left it."""
+        position, mark, counts = self._position, self._mark.copy(), self._counts
+        if position.step > self.at and (not counts or (len(counts) == 1 and self.ended is None)):
+            counts = [*counts, self._handed - self._before]
+        if len(counts) == 1 and mark["calls"] and not mark["batches"] % mark["calls"]:
+            counts = [*counts, mark["batches"] // mark["calls"]]
+        # A prefetcher on the loop's own thread fills its queue in the first step.
+        is_ahead = mark["is_read_ahead"]
+        leads = not is_ahead and len(counts) > 1 and counts[0] > counts[1] == counts[-1]
+        ended = math.inf if self.ended is None or leads or is_ahead else self.ended
+        # What ends with no step, as a validation does, was no training data.
+        if calls := math.ceil((min(ended, position.step) - self._began) / position.updates):
+            taken = self._handed if position.step > self.at else self._before
+            mark["batches"] = min(taken, mark["batches"] + calls * counts[1]) if leads else taken
+            mark["calls"] += calls
+        mark["first"] = mark["first"] + [each.result() for each in self._first]
+        mark["updates"] = position.updates
+        return mark
+
+    def _look(self, batch: Any) -> None:
+        known = {*self._mark["first"], *(each.result() for each in self._first if each.done())}
+        if self._handed < _FIRST or len(known) < 2:
+            self._first.append(fingerprint(batch))
+            self._look_at += 1 if self._handed < _FIRST else self._handed
+
+
+class _Head:
+    """The next batches of an iterator, which are read only as far as they match."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.rest = iterator
+        self.taken: list[Any] = []
+        self.prints: list[str] = []
+
+    def whole(self) -> Iterator[Any]:
+        taken = self.taken
+        return itertools.chain((taken.pop(0) for _ in range(len(taken))), self.rest)
+
+    def begins(self, mark: Mark) -> bool:
+        first = mark["first"][: min(_FIRST, mark["batches"])]
+        first = first[:1] if _is_constant(mark) else first
+        return bool(first) and all(self.at(n) == each for n, each in enumerate(first))
+
+    def at(self, index: int) -> str | None:
+        if index == len(self.taken):
+            with ignoring_errors():  # A loader may fill the same buffer again.
+                self.taken[-1:] = jax.tree.map(_copied, self.taken[-1:])
+            for batch in itertools.islice(self.rest, 1):
+                self.taken.append(batch)
+                self.prints.append(fingerprint(batch).result())
+        return self.prints[index] if index < len(self.prints) else None
+
+
+class Passes:
+    """`report` gets the reason why the data may not have resumed."""
+
+    def __init__(self, session: Session, report: Callable[[str], None]) -> None:
+        self._session = session
+        self._report = report
+        self._passes: list[Pass] = []
+        self._past: list[Mark] = []
+        # Of those from before the restart: the ones that no data has matched yet, and the others.
+        self._open: list[Mark] | None = None
+        self._matched: list[Mark] = []
+        # How many processes stored them. 0 if none did.
+        self._processes = 0
+        self._repeats = False
+
+    def resume(self, marks: list[Mark], processes: int) -> None:
+        self._past, self._open = list(marks), list(marks)
+        self._processes = processes if marks else 0
+
+    def begin(self, source: Source, mark: Mark | None) -> Pass:
+        """`mark` is the pass that `source` goes on with."""
+        self._past = [each for each in self._past if each is not mark]
+        new = Mark(
+            call=source.call,
+            first=[],
+            size=source.size,
+            batches=source.used,
+            calls=0,
+            updates=1,
+            is_read_ahead=False,
+            is_over=False,
+        )
+        if mark:
+            new.update({"first": mark["first"], "size": mark["size"], "calls": mark["calls"]})
+            new["batches"] = source.used if source.in_epoch else _used(mark)
+        self._passes.append(Pass(self._session.position, new, self._store))
+        del self._passes[_KEPT:-_KEPT]
+        return self._passes[-1]
+
+    def marks(self) -> list[Mark]:
+        fed = [(each, mark) for each in self._passes if (mark := each.mark())["batches"]]
+        last = max((each.at for each, _ in fed), default=0)
+        for each, mark in fed:
+            mark["is_over"] = each.ended is not None and each.at < last
+        marks = [each.copy() for each in self._past]
+        for mark in marks:
+            mark["is_over"] |= bool(fed)
+        marks += [mark for _, mark in fed]
+        del marks[_KEPT:-_KEPT]
+        return marks
+
+    def finish(self, has_run_out: bool) -> None:
+        position = self._session.position
+        if position.step != position.start_step:
+            self._store()
+            if has_run_out and self._repeats:
+                why = "it repeats, so whole passes may have been added or left out"
+                self._report(_CANNOT_TELL.format(f"{why}. Loop over run.epochs"))
+        elif has_run_out and self._matched and self._matched[-1]["call"] == [None, 0]:
+            logger.warning(
+                "The job has used all of this data by step %d. To go through it again, use epochs.",
+                position.step,
+            )
+
+    def move(
+        self, source: Source, iterator: Iterator[Any], skip: Callable[[Iterator[Any], int], int]
+    ) -> tuple[Iterator[Any], Mark | None]:
+        """The data from where the last step left it, and the pass that it goes on with."""
+        marks = self._candidates(source)
+        if source.in_epoch and not marks:
+            skip(iterator, 0 if source.is_function else source.used)
+            return iterator, None
+        if not source.is_resuming:
+            return iterator, None
+        for mark in marks:
+            if source.size and not mark["is_over"] and mark["size"] == source.size + _used(mark):
+                return iterator, mark  # The user has cut off exactly what was used.
+        head, current, asked = _Head(iterator), None, not source.is_function
+        while not current and (same := [mark for mark in marks if head.begins(mark)]):
+            mark = same[-1]
+            if _is_constant(mark) or len({*mark["first"], head.at(1) or head.at(0)}) == 1:
+                if mark["first"][0].endswith(UNSURE):
+                    break
+                # Constant data is the same at any place, but a list should end where it would have.
+                if not (source.is_sequence and mark["size"] == source.size != _used(mark)):
+                    return head.whole(), mark
+            if not asked:
+                asked, (head, ignores) = True, self._ask_again(source, head, mark)
+                if not ignores:
+                    return head.whole(), mark if source.in_epoch else None
+            self._matched.append(mark)
+            self._repeats |= len(same) > 1
+            self._open = [m for m in self._open or () if not (m["is_over"] and m in same)]
+            marks = marks[[id(each) for each in marks].index(id(mark)) + 1 :]
+            count = source.used if source.in_epoch else _used(mark)
+            if len(same) > 1 and count == source.size:
+                return head.whole(), None  # The loop repeats this data, and a new pass is due.
+            head = _Head(head.whole())
+            if skip(head.rest, count) < count:
+                self._doubt(f"it has fewer than the {count} batches that were used")
+            if mark["is_read_ahead"] and mark["batches"] >= 2 * mark["calls"]:
+                self._doubt("batches were read ahead, and one for each step was skipped")
+            current = None if mark["is_over"] else mark
+        if current and head.at(0) is None:
+            self._open = [each for each in self._open or () if each is not current]
+        elif any(map(head.begins, self._matched)):
+            self._repeats |= not source.in_epoch and len(set(self._matched[-1]["first"])) > 1
+        elif not (current or source.is_function) and head.at(0):
+            self._doubt(self._why_unsure(source, head, marks))
+            if source.in_epoch:
+                head = _Head(head.whole())
+                skip(head.rest, source.used)
+        return head.whole(), current or (marks[-1] if source.in_epoch and not asked else None)
+
+    def _candidates(self, source: Source) -> list[Mark]:
+        if not source.is_resuming or (source.in_epoch and not source.used):
+            return []
+        if self._open is None:
+            self._read_notes()
+        marks = self._open or []
+        if source.in_epoch:
+            return [each for each in marks if each["call"] == source.call][-1:]
+        return [each for each in marks if each["call"] and each["call"][0] is None]
+
+    def _ask_again(self, source: Source, head: _Head, mark: Mark) -> tuple[_Head, bool]:
+        """Data that cycles may rightly begin as at first, but not for the next step as well."""
+        done, stride = self._session.position.step, mark["updates"]
+        if source.in_epoch:
+            done, stride = source.used, max(1, _used(mark) // max(1, mark["calls"]))
+        later, ignores = _Head(iter(())), False
+        with ignoring_errors():
+            later = _Head(source.called(done + stride))
+            ignores = later.begins(mark)
+        again = _Head(source.called(done))
+        if again.begins(mark):
+            return again, ignores
+        # Every call reads from one stream.
+        return _Head(itertools.chain(head.taken, later.taken, again.whole())), True
+
+    def _why_unsure(self, source: Source, head: _Head, marks: list[Mark]) -> str:
+        """Nothing, if other first batches can only mean that the user has moved the data."""
+        session, current = self._session, [each for each in marks if not each["is_over"]]
+        if not self._processes:
+            is_new = session.settings.start_step is not None and session.info.attempt == 1
+            return "" if is_new else "no fingerprint of its first batches was stored"
+        if self._processes != session.info.process_count:
+            return "the number of processes has changed"
+        if any(each.endswith(UNSURE) for each in head.prints):
+            return "its batches hold objects that cannot be compared"
+        if self._matched and all(each["is_over"] for each in self._matched):
+            return "it began as at first, but then went another way"
+        is_as_long = any(each["size"] == source.size != each["batches"] for each in current)
+        if source.in_epoch or len(head.prints) > 1 or (source.size and is_as_long):
+            return "its batches come in another order than before"
+        return ""
+
+    def _doubt(self, why: str) -> None:
+        if why:
+            self._report(_CANNOT_TELL.format(why))
+
+    def _store(self) -> bool:
+        """For a loop that restores by itself, and so has no bookmark."""
+        session = self._session
+        if not (self._passes and all(each.is_known for each in self._passes)):
+            return False
+        marks, step, count = self.marks(), session.position.step, session.info.process_count
+        del marks[1:-_FIRST]
+        note = events.Passes(type="data_passes", step=step, processes=count, passes=marks)
+        if marks:
+            session.recorder.note(note)
+        return True
+
+    def _read_notes(self) -> None:
+        """It assumes that a pass took batches at the same rate since its note."""
+        session, self._open = self._session, []
+        log = RunLog(session.workspace.store, session.info.run_name)
+        for attempt in reversed(log.attempts):
+            notes = [n for n in log.records("notes", attempt) if n["type"] == "data_passes"]
+            for note in reversed(notes):
+                current = [mark for mark in note["passes"] if not mark["is_over"]]
+                for mark in current:
+                    since = session.position.step - note["step"]
+                    calls = mark["calls"] + since // mark["updates"]
+                    mark["batches"] = round(mark["batches"] * calls / max(1, mark["calls"]))
+                    mark["calls"] = calls
+                if current and all(mark["calls"] > 0 for mark in current):
+                    self.resume(note["passes"], note["processes"])
+                    return
+
+
+def _is_constant(mark: Mark) -> bool:
+    return len(mark["first"]) >= _FIRST and len(set(mark["first"])) == 1
+
+
+def _used(mark: Mark) -> int:
+    """What a prefetcher had queued was not used, and the usual step takes one batch."""
+    return min(mark["calls"], mark["batches"]) if mark["is_read_ahead"] else mark["batches"]
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -1,0 +1,138 @@
+"""One pass over the user's data, which can be opened again where a step left it."""
+
+import operator
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypedDict
+
+from flax_profiling._common.errors import describe
+from flax_profiling._common.signals import ignoring_errors, pass_on_interrupt
+from flax_profiling._run.data import loader_state
+
+# A loader's state may be slow to get, so between saves that takes a thousandth of the time.
+_SNAPSHOT_SECONDS = 1.0
+_SNAPSHOT_FACTOR = 1000
+
+
+class Place(TypedDict, total=False):
+    """`batches` were used in all, the last `since` of them after the loader's `state` was taken."""
+
+    batches: int
+    state: Any
+    since: int
+    # It is from the epoch before, so only what the loader carries over counts.
+    is_past: bool
+
+
+class Source:
+    """`report` gets what went wrong with a loader's state. `keeps_place` says to follow it."""
+
+    def __init__(
+        self, batches: Any, in_epoch: bool, keeps_place: bool, report: Callable[[str], None]
+    ) -> None:
+        self._batches = batches
+        self._keeps_place = keeps_place
+        self._report = report
+        self.in_epoch = in_epoch
+        self.is_function = callable(batches) and not hasattr(type(batches), "__iter__")
+        self.is_iterator = hasattr(batches, "__next__")
+        self.has_ended = False
+        # Batches handed out, those of them that finished steps used, and tries to get one more.
+        self.handed = self.used = 0
+        self.asked_since_step = 0
+        self._holder: object | None = None
+        self._snapshot: tuple[Any, int] | None = None
+        self._snapshot_due = 0.0
+        # Its epoch and its number in that. None for an evaluation's data.
+        self.call: list[int | None] | None = None
+        # Whether it was made between a restore and the next step.
+        self.is_resuming = False
+        self.size: int | None = None
+        self.is_sequence = isinstance(batches, list | tuple | range)
+
+    @property
+    def has_state(self) -> bool:
+        return self._holder is not None
+
+    @property
+    def can_reopen(self) -> bool:
+        return self.is_function or (not self.is_iterator and (self.in_epoch or self.has_state))
+
+    def open(
+        self,
+        step: int,
+        place: Place | None,
+        skip: Callable[[Iterator[Any], int], int],
+        move: Callable[["Source", Iterator[Any]], Iterator[Any]],
+    ) -> Iterator[Any]:
+        """`move` brings data to its place where no state of the loader's does."""
+        batches, place = self._batches, place or {}
+        is_past = place.get("is_past", False)
+        self.handed = self.used = 0 if is_past else place.get("batches", 0)
+        if self.is_function:
+            return move(self, self.called(self.used if self.in_epoch else step))
+        self._measure(batches)
+        # State that is set on a loader takes effect in the next iterator.
+        iterator = None if loader_state.has_state(batches) else iter(batches)
+        holder = batches if iterator is None else iterator
+        since = None
+        if "state" in place:
+            try:
+                if not loader_state.has_state(holder):
+                    raise TypeError("this loader has no state to set")
+                loader_state.set_state(holder, place["state"])
+                since = place["since"]
+            except Exception as error:
+                pass_on_interrupt(error)
+                self._report(f"The loader's position cannot be restored: {describe(error)}.")
+        iterator = iter(batches) if iterator is None else iterator
+        opened = iterator
+        if since is None:
+            iterator = move(self, iterator)
+        else:
+            skip(iterator, since)
+        if is_past and "state" in place and not self.is_iterator:
+            next(iterator, None)
+            iterator = opened = iter(batches)
+            holder = batches if holder is batches else iterator
+        if self._keeps_place and loader_state.has_state(holder):
+            self._holder = holder
+            if iterator is opened:  # Or else batches were read that are yet to be handed out.
+                self._take_snapshot()
+        return iterator
+
+    def called(self, done: int) -> Iterator[Any]:
+        data = self._batches(done)
+        self._measure(data)
+        return iter(data)
+
+    def after_step(self) -> None:
+        self.used, self.asked_since_step = self.handed, 0
+        if self._holder is not None and time.monotonic() > self._snapshot_due:
+            self._take_snapshot()
+
+    def place(self) -> Place:
+        """Where the last step left it. A loader that has been asked since is further, or dead."""
+        if self._holder is not None and not self.asked_since_step:
+            self._take_snapshot()
+        if self._snapshot is None:
+            return {"batches": self.used}
+        state, taken_at = self._snapshot
+        return {"batches": self.used, "state": state, "since": self.used - taken_at}
+
+    def _measure(self, data: Any) -> None:
+        with ignoring_errors():
+            self.size = operator.length_hint(data) or None
+
+    def _take_snapshot(self) -> None:
+        began = time.monotonic()
+        try:
+            self._snapshot = loader_state.get_state(self._holder), self.used
+        except Exception as error:
+            pass_on_interrupt(error)
+            # An earlier snapshot is still exact, with more batches to skip.
+            if self._snapshot is None:
+                self._holder = None
+                self._report(f"The loader's position cannot be saved: {describe(error)}.")
+        now = time.monotonic()
+        self._snapshot_due = now + max(_SNAPSHOT_SECONDS, _SNAPSHOT_FACTOR * (now - began))

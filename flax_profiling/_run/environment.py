@@ -1,0 +1,98 @@
+"""What is known about this process: its clock, its start, and what it runs on."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from flax_profiling._common.proc import stat_fields
+from flax_profiling._common.redact import redact_argv, redact_text
+from flax_profiling._job.status import machine_id
+
+_PACKAGES = ("flax_profiling", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "libtpu")
+_FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+_first_run = True
+
+
+def make_clock() -> Callable[[], float]:
+    """Seconds since the epoch, which never jump when the system's time is set."""
+    monotonic = time.perf_counter
+    offset = time.time() - monotonic()
+    return lambda: monotonic() + offset
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return hasattr(sys, "ps1") or (ipython is not None and ipython.get_ipython() is not None)
+
+
+def seconds_before_run() -> float:
+    """How long a script took to reach its first run. Nothing for any other run."""
+    global _first_run
+    first, _first_run = _first_run, False
+    return process_age() if first and not in_notebook() else 0.0
+
+
+def has_had_a_run() -> bool:
+    return not _first_run
+
+
+def process_age() -> float:
+    try:
+        # psutil rounds the boot time to a second, which a short job would notice.
+        ticks = int(stat_fields("self")[19])
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    except (OSError, IndexError, AttributeError):
+        import psutil
+
+        age = time.time() - psutil.Process().create_time()
+    return max(0.0, age)
+
+
+def shutdown_seconds() -> float:
+    """How long the end of a run waits for each of captures, sinks and uploads."""
+    text = os.environ.get("FLAX_PROFILING_SHUTDOWN_SECONDS", "30")
+    try:
+        if 0 < float(text) < 1e6:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError(f"FLAX_PROFILING_SHUTDOWN_SECONDS={text!r} must be a number above 0.")
+
+
+def describe_process() -> dict[str, Any]:
+    device = jax.local_devices()[0]
+    return {
+        "hostname": socket.gethostname(),
+        "machine": machine_id(),
+        "pid": os.getpid(),
+        "argv": redact_argv(sys.argv),
+        "versions": {"python": platform.python_version(), **_versions()},
+        "flags": {name: redact_text(os.environ[name]) for name in _FLAGS if name in os.environ},
+        "devices": {
+            "platform": device.platform,
+            "kind": device.device_kind,
+            "count": jax.device_count(),
+            "local_count": jax.local_device_count(),
+        },
+    }
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for package in _PACKAGES:
+        try:
+            installed = importlib.metadata.distribution(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        # `version` parses the package's whole README too.
+        found = re.search(r"^Version: (\S+)", installed.read_text("METADATA") or "", re.MULTILINE)
+        versions[package] = found[1] if found else installed.version
+    return versions

@@ -1,0 +1,1 @@
+"""The clock, steps, spans and findings, on their way to the log."""

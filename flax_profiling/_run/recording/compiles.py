@@ -1,0 +1,83 @@
+"""Turns JAX's compile notices on the training thread into `compile` spans."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from flax_profiling._common.signals import pass_on_interrupt
+from flax_profiling._run.recording.arguments import Arguments
+
+_STAGES = {
+    "/jax/core/compile/jaxpr_trace_duration": "trace",
+    "/jax/core/compile/jaxpr_to_mlir_module_duration": "lower",
+    "/jax/core/compile/backend_compile_duration": "compile",
+}
+_FOLLOWS = {"lower": "trace", "compile": "lower"}
+# JAX reports no stage for the work between two stages. A longer gap is the user's.
+_MAX_GAP_SECONDS = 0.5
+
+
+class CompileListener:
+    def __init__(
+        self,
+        now: Callable[[], float],
+        begin: Callable[..., None],
+        end: Callable[..., float],
+        on_error: Callable[[str, Exception], None],
+    ) -> None:
+        self._now = now
+        self._begin = begin
+        self._end = end
+        self._on_error = on_error
+        self._thread = threading.get_ident()
+        # Tracing a function traces the jitted functions inside it.
+        self._depth = 0
+        self._last = ("", 0.0)
+        self._arguments = Arguments()
+        self._details: dict[str, Any] = {}
+        jax.monitoring.register_scalar_listener(self._on_begin)
+        jax.monitoring.register_event_time_span_listener(self._on_end)
+
+    def close(self) -> None:
+        try:
+            jax.monitoring.unregister_scalar_listener(self._on_begin)
+            jax.monitoring.unregister_event_time_span_listener(self._on_end)
+        except (AssertionError, ValueError):
+            pass  # The user has cleared all listeners.
+
+    def _on_begin(self, event: str, value: float, **details: Any) -> None:
+        self._guarded(self._began, event, details)
+
+    def _on_end(self, event: str, start_time: float, end_time: float, **details: Any) -> None:
+        self._guarded(self._ended, event, details)
+
+    def _guarded(self, act: Callable[[str, str], None], event: str, details: Any) -> None:
+        if event in _STAGES and threading.get_ident() == self._thread:
+            try:
+                name = str(details.get("fun_name", ""))
+                act(_STAGES[event], name[4:-1] if name.startswith("jit(") else name)
+            except Exception as error:  # It would surface in the user's jit call.
+                pass_on_interrupt(error)
+                self._on_error("The compile listener", error)
+
+    def _began(self, stage: str, function: str) -> None:
+        if not self._depth:
+            previous, ended = self._last
+            joined = _FOLLOWS.get(stage) == previous and self._now() - ended < _MAX_GAP_SECONDS
+            # First, since JAX announces no end if a signal's exception comes from here.
+            self._details = {}
+            try:
+                if stage == "compile":
+                    self._details = self._arguments.describe(function)
+            except Exception as error:
+                pass_on_interrupt(error)
+                self._on_error("The compile listener", error)
+            self._begin("compile", ended if joined else None)
+        self._depth += 1
+
+    def _ended(self, stage: str, function: str) -> None:
+        depth, self._depth = self._depth, max(0, self._depth - 1)
+        if depth == 1:
+            self._last = (stage, self._end(function=function, stage=stage, **self._details))
