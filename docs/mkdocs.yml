@@ -30,6 +30,7 @@ nav:
       - example.md
   - Reference:
       - reference.md
+      - findings.md
       - cli.md
       - traces.md
       - format.md

@@ -12,14 +12,16 @@ import numpy as np
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._diagnosis import live
+from flax_profiling._diagnosis import callback, live
+from flax_profiling._diagnosis.answer.ranking import ranked_advice
 from flax_profiling._diagnosis.judge import replay
 from flax_profiling._diagnosis.rule import Rule
 from flax_profiling._diagnosis.rules import KINDS, RULES
 from flax_profiling._job.log.reader import RunLog
 from flax_profiling._storage.backends import open_store
 from support.facts import Facts
-from support.helpers import fit
+from support.helpers import fit, summary
+from support.manual import blocks
 from support.paths import ROOT
 from support.sleepy_device import initial_state, sleepy_step
 
@@ -59,6 +61,17 @@ def test_a_stored_log_gives_the_live_findings(tmp_path, monkeypatch):
     again = replayed(result)
     assert firsts(again) == firsts(told)
     assert sum(each.cost for each in again) == pytest.approx(sum(each.cost for each in told))
+
+
+def test_the_manuals_new_kind_passes_its_test_and_reaches_the_answer(tmp_path, monkeypatch):
+    names = {}
+    exec("\n".join(blocks((ROOT / "docs/architecture.md").read_text(), "python")), names)
+    names["test_a_loss_that_stands_still_is_found"]()
+    monkeypatch.setattr(callback, "RULES", [*RULES, rule := names["FrozenLoss"]])
+    monkeypatch.setitem(KINDS, "frozen_loss", *rule.kinds)
+    result = fit(tmp_path, fp.HealthCallback(), step_fn=lambda s, _: (s, 1.0), max_steps=60)
+    first = ranked_advice(summary(result))[0]
+    assert first.text.startswith("To protect its result: The loss has been 1.0 for 50 steps.")
 
 
 def test_a_log_without_facts_says_so(tmp_path):
