@@ -4,7 +4,9 @@ A checksum is the sum of a hash of each word with its place in the whole array. 
 add up to the same checksum however the array is split. This is part of the stored format.
 """
 
+import itertools
 import math
+import operator
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -98,7 +100,7 @@ def _shares(leaf: Any, process: int) -> Iterator[tuple[bool, tuple[Any, Any]]]:
 
 
 def _shards(leaf: jax.Array) -> list[tuple[int, Any, Any]]:
-    if isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding):
+    if leaf.sharding.num_devices == 1:
         return [(0, (), leaf)]
     return [(shard.replica_id, shard.index, shard.data) for shard in leaf.addressable_shards]
 
@@ -117,33 +119,39 @@ def _on_device(part: jax.Array, strides: jax.Array) -> Any:
     # XLA fuses a reduction of two operands with its inputs; `sum` would store them on CPU.
     return jax.lax.reduce(
         _terms(jnp, part, places + strides[-1]),
-        (np.uint32(0), np.uint32(0)),
+        (np.uint32(0), np.uint8(0)),
         lambda a, b: (a[0] + b[0], a[1] | b[1]),
         axes,
     )
 
 
 def _on_host(part: Any, strides: np.ndarray) -> tuple[int, int]:
-    part = np.asarray(part)
+    """In blocks, so that its temporaries stay in the cache."""
+    part = np.atleast_1d(np.asarray(part))
     checksum = flaws = 0
-    for start in range(0, part.size, _HOST_SIZE):
-        chunk = part.flat[start : start + _HOST_SIZE].astype(part.dtype.newbyteorder("="))
-        rest = np.arange(start, start + chunk.size)
-        places = np.full(chunk.size, strides[-1])
-        for size, stride in reversed(list(zip(part.shape, strides, strict=False))):
-            rest, along = np.divmod(rest, size)
-            places += along.astype(np.uint32) * stride
-        hashes, found = _terms(np, chunk, places)
+    # Whole rows of the last axes fit into a block, and the axis before those is cut.
+    cut = next(a for a in range(part.ndim) if math.prod(part.shape[a + 1 :]) <= _HOST_SIZE)
+    rows = _HOST_SIZE // math.prod(part.shape[cut + 1 :])
+    axes = np.indices(part[(0,) * cut][:rows].shape, np.uint32, sparse=True)
+    places: Any = sum(along * stride for along, stride in zip(axes, strides[cut:], strict=False))
+    for *outer, row in itertools.product(
+        *map(range, part.shape[:cut]), range(0, part.shape[cut], rows)
+    ):
+        block = part[(*outer, slice(row, row + rows))].astype(
+            part.dtype.newbyteorder("="), copy=False
+        )
+        start = sum(map(operator.mul, (*outer, row), strides.tolist()), int(strides[-1]))
+        hashes, found = _terms(np, block, places[: len(block)] + np.uint32(start % _MODULUS))
         checksum += int(hashes.sum(dtype=np.uint32))
-        flaws |= int(np.bitwise_or.reduce(found))
+        flaws |= int(np.bitwise_or.reduce(found, axis=None))
     return checksum, flaws
 
 
 def _terms(xp: Any, values: Any, places: Any) -> tuple[Any, Any]:
     """The hash and the flaws of each element, alike in NumPy and in JAX."""
-    flaws = xp.zeros(values.shape, np.uint32)
+    flaws = xp.zeros(values.shape, np.uint8)
     if jnp.issubdtype(values.dtype, jnp.inexact):
-        flaws = (xp.isnan(values) * NAN + xp.isinf(values) * INF).astype(np.uint32)
+        flaws = xp.isnan(values) * np.uint8(NAN) | xp.isinf(values) * np.uint8(INF)
     # Each round can be undone, so a change to one word always shows.
     hashes = places * np.uint32(0x9E3779B1) + np.uint32(1)
     for word in _words(values):

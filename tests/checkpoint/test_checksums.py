@@ -45,6 +45,12 @@ def test_host_and_device_agree_and_need_no_memory_that_grows(dtype):
     assert program.memory_analysis().temp_size_in_bytes < 100_000
 
 
+@pytest.mark.parametrize("shape", [(), (70_000,), (2, 3, 70_000), (700, 100)])
+def test_the_hosts_blocks_add_up_for_any_shape(shape):
+    values = np.random.default_rng(0).random(shape, np.float32)
+    assert look(values) == look(jnp.asarray(values)) == look(values.reshape(-1))
+
+
 @pytest.mark.parametrize("size", [3, 100_000])
 def test_nan_and_infinity_are_told_apart(size):
     leaves = [jnp.zeros(size).at[-1].set(value) for value in (1, np.nan, -np.inf)]
