@@ -1,4 +1,4 @@
-"""Imports point one way and form no cycle, and private JAX stays in one module."""
+"""Imports point one way and form no cycle, and private JAX stays in one folder."""
 
 import ast
 import graphlib
@@ -153,15 +153,54 @@ def test_rules_have_no_thread_and_no_clock():
             assert not used & {"threading", "time", "datetime", "concurrent"}, path
 
 
-@pytest.mark.parametrize("private", ["jax._src", "jaxlib"])
-def test_private_jax_is_used_in_one_folder(private):
-    users = [
-        parts(path)[0]
-        for path in MODULES
-        if any(name.startswith(private) for name in imports(path))
-        or f'"{private}.' in path.read_text()
-    ]
-    assert set(users) <= {"_jax"}
+# The names of inner modules and of events, and attributes of jaxlib's and Orbax's insides.
+PRIVATE = re.compile(
+    r"jax\.(_[a-z]|extend|interpreters)|\._src\b|^jaxlib\.|^/jax/|^(ocp|orbax)\b.*\.(_[a-z]|atomicity)"
+    r"|\.(live_executables|hlo_modules|get_compiled_memory_stats|get_parameter_shardings"
+    r"|raw_frames|traceback|_prepare_destination_async)$"
+)
+
+
+def private_uses(path):
+    used = set(imports(path))
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute):
+            used.add(ast.unparse(node))
+        elif isinstance(node, ast.AsyncFunctionDef):
+            used.add(f".{node.name}")
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            used.add(node.value.replace("\\.", "."))
+    return sorted(filter(PRIVATE.search, used))
+
+
+def test_private_jax_and_orbax_are_used_in_one_folder():
+    outside = [path for path in MODULES if parts(path)[0] != "_jax"]
+    assert {path: found for path in outside if (found := private_uses(path))} == {}
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from jax._src import pjit",
+        "from jaxlib import xla_client",
+        "import jax.extend.backend",
+        r"re.compile(r'jax\._src\.pjit')",
+        "event == '/jax/orbax/write/start'",
+        "array.traceback",
+        "backend.live_executables()",
+        "from orbax.checkpoint._src.path import atomicity",
+        "async def _prepare_destination_async(self): ...",
+    ],
+)
+def test_a_private_use_is_seen_however_it_is_written(tmp_path, code):
+    (path := tmp_path / "made.py").write_text(code)
+    assert private_uses(path)
+
+
+def test_each_module_of_private_uses_has_canaries():
+    modules = {path.name for path in (PACKAGE / "_jax").glob("[a-z]*.py")}
+    canaries = (ROOT / "tests/jax").glob("test_jax_*.py")
+    assert modules == {path.name.removeprefix("test_jax_") for path in canaries}
 
 
 def test_the_frames_of_other_threads_are_taken_in_one_module():

@@ -4,7 +4,6 @@ Orbax's `CheckpointManager` opens what is written here, but does not write it: t
 some saves silently, and gives JAX's preemption sync step numbers of its own.
 """
 
-import asyncio
 import contextlib
 import queue
 import threading
@@ -18,13 +17,14 @@ from flax_profiling._checkpoint.notes import Notes, sealed
 from flax_profiling._common.errors import describe, logger
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._common.worker import in_background, spawn
+from flax_profiling._jax.checkpointer import (
+    CAN_CANCEL,
+    IN_PLACE,
+    PREPARES_IN_BACKGROUND,
+    Checkpointer,
+)
 from flax_profiling._run.cluster.cluster import Cluster
 
-# Older releases look at the destination on the training thread.
-_PREPARES_IN_BACKGROUND = hasattr(
-    ocp.options.FileOptions, "skip_sync_file_validations"
-) and hasattr(ocp.AsyncCheckpointer, "_prepare_destination_async")
-_CAN_CANCEL = hasattr(ocp.AsyncCheckpointer, "cancel")
 _GIVE_UP_SECONDS = 10.0
 _ROUND_SECONDS = 1.0
 # Orbax's limit is on the whole save, however well it goes, so ours is on a lack of progress.
@@ -37,15 +37,6 @@ _beginning = threading.Lock()
 
 class Failed(Exception):
     """On some process. Its text says why, in words that are safe to store."""
-
-
-class _Checkpointer(ocp.AsyncCheckpointer):  # type: ignore[misc]
-    prepare: Callable[[], object]
-
-    async def _prepare_destination_async(self, directory: Any, *, force: bool) -> None:
-        # Orbax calls this on process 0 only. Its own version can only refuse or delete.
-        if _PREPARES_IN_BACKGROUND:
-            await asyncio.to_thread(self.prepare)
 
 
 class Writer:
@@ -68,10 +59,10 @@ class Writer:
         self._approve = approve
         self._is_cancelled = False
         self._stalled: TimeoutError | None = None
-        files = {"skip_sync_file_validations": True} if _PREPARES_IN_BACKGROUND else {}
-        commit = ocp.path.atomicity.CommitFileTemporaryPath if in_place else None
-        self._checkpointer = _Checkpointer(
+        commit = IN_PLACE if in_place else None
+        self._checkpointer = Checkpointer(
             contents.handler(commit),
+            prepare,
             temporary_path_class=commit,
             async_options=ocp.AsyncOptions(
                 timeout_secs=_ORBAX_SECONDS,
@@ -79,28 +70,19 @@ class Writer:
                 barrier_sync_fn=self._barrier if self._exchange else None,
                 post_finalization_callback=self._before_commit,
             ),
-            file_options=ocp.options.FileOptions(**files),
         )
-        self._checkpointer.prepare = prepare
 
     def begin(self, path: Any, items: Any, notes: Notes) -> None:
         """Returns once the state is copied. A collective, for the training thread."""
-        if not _PREPARES_IN_BACKGROUND:
+        if not PREPARES_IN_BACKGROUND:
             on_all(self._cluster, self._checkpointer.prepare, only_first=True)
-        copied: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
         def copy() -> None:
-            try:
-                with _beginning, leaves.unconstrained():
-                    self._checkpointer.save(path, args=items, custom_metadata=sealed(notes))
-                copied.put(None)
-            except BaseException as error:
-                copied.put(error)
+            with _beginning, leaves.unconstrained():
+                self._checkpointer.save(path, args=items, custom_metadata=sealed(notes))
 
         # Orbax's threads become daemons like this one, so a save given up cannot delay the exit.
-        spawn("checkpoint_copy", copy)
-        if error := copied.get():
-            raise error
+        in_background("checkpoint_copy", copy).result()
 
     def finish(self, bytes_written: Callable[[], int]) -> None:
         """Waits for the commit, for as long as `bytes_written` changes. Raises Failed."""
@@ -113,7 +95,7 @@ class Writer:
             self.cancel()
             raise
         finally:
-            waiter.join(_STALL_SECONDS if _CAN_CANCEL and not self._stalled else _GIVE_UP_SECONDS)
+            waiter.join(_STALL_SECONDS if CAN_CANCEL and not self._stalled else _GIVE_UP_SECONDS)
             if waiter.is_alive():
                 logger.warning(
                     "Orbax still waits for a save that has failed, which can delay this process's "
@@ -126,7 +108,7 @@ class Writer:
     def cancel(self) -> None:
         self._is_cancelled = True
         # Orbax would wait for minutes for files that a failed process was to write.
-        if _CAN_CANCEL:
+        if CAN_CANCEL:
             self._checkpointer.cancel()
         self._released.put(False)
         self._states.put(RuntimeError("the save was given up"))

@@ -1,4 +1,4 @@
-"""Reads the frames of threads that are running.
+"""Reads the frames of threads that are running, and tells the user's among them.
 
 If such a read is interrupted, a thread that starts or ends hangs the process, and a return from
 the frame being read crashes it.
@@ -6,14 +6,21 @@ the frame being read crashes it.
 
 import contextlib
 import ctypes
+import functools
 import inspect
 import operator
+import os
 import sys
+import sysconfig
 from collections.abc import Iterator
 from types import CellType, FrameType
 from typing import Any
 
 from flax_profiling._common.uninterrupted import uninterrupted
+
+# Like the standard library, these are not the user's code.
+_LIBRARIES = ("flax_profiling", "jax", "jaxlib", "flax", "optax", "equinox", "numpy", "grain")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 class _InterpreterFrame(ctypes.Structure):
@@ -67,3 +74,19 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
             is_cell = name in cells and type(value) is CellType
             found[name] = value.cell_contents if is_cell else value
     return found
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    """The one rule for whether a line is the user's."""
+    if file.startswith("<frozen") or (
+        file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    ):
+        return False
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
+    return not any(file.startswith(os.path.dirname(each) + os.sep) for each in files if each)
+
+
+def users_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame of the user's code, from `frame` outwards."""
+    return next((each for each in outwards(frame) if is_users(each.f_code.co_filename)), None)

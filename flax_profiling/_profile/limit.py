@@ -4,15 +4,15 @@ The profiler keeps every operation of every round of a loop, and cannot be asked
 So the process is watched, and the trace is dropped unread, which takes no further memory.
 """
 
-import re
 import threading
 import time
 from collections.abc import Callable, Collection
 
-import jax.extend.backend
 import psutil
 
+import jax
 from flax_profiling._common.worker import spawn
+from flax_profiling._jax import live
 
 _SECONDS = 10.0
 # Collecting a trace takes about five times what recording it did. An accelerator's profiler takes
@@ -27,7 +27,7 @@ class Limit:
     """`programs` are JAX's names for what a step runs, as "jit(train_step)"."""
 
     def __init__(self, programs: Collection[str]) -> None:
-        self._programs = set(map(_letters, programs))
+        self._programs = set(map(live.letters, programs))
         self._process = psutil.Process()
         self._ceiling = 0
         self._excess = ""
@@ -61,13 +61,9 @@ class Limit:
     def _working_bytes(self) -> int:
         """What a step itself takes while it runs."""
         sizes: dict[str, int] = {}
-        for executable in jax.extend.backend.get_backend().live_executables():
-            stats = executable.get_compiled_memory_stats()
-            size = stats.temp_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+        for executable in live.executables():
+            memory = executable.memory()
+            size = memory.temporary_bytes + memory.output_bytes - memory.donated_bytes
             if size > _NOTABLE_BYTES:
-                sizes.setdefault(_letters(executable.hlo_modules()[0].name), size)
+                sizes.setdefault(live.letters(executable.name()), size)
         return sum(sizes.get(name, 0) for name in self._programs)
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name)

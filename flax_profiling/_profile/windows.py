@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from flax_profiling._common.errors import ProfilerError, describe, logger
 from flax_profiling._common.signals import pass_on_interrupt
+from flax_profiling._jax.profiler import pgle_calls, pgle_paused
 from flax_profiling._profile.delivery import Delivery, Reporter
 from flax_profiling._profile.limit import Limit
 from flax_profiling._profile.schedule import Schedule, Window
-from flax_profiling._profile.tracers import pgle
 from flax_profiling._profile.tracers.base import OWNER, Tracer
 from flax_profiling._profile.tracers.xplane import XplaneTracer
 from flax_profiling._run.run import Run, internals_of
@@ -50,7 +50,7 @@ class Windows:
         self._tried = False
         self._annotation = contextlib.ExitStack()
         # PGLE is left to finish with the step before any window, and waits while one is open.
-        self._settling_calls = pgle.settling_calls()
+        self._settling_calls = pgle_calls()
         self._pgle_pause = contextlib.ExitStack()
         self._errors: deque[ProfilerError] = deque()
         internals_of(run).on_start.append(self._plan)
@@ -95,7 +95,7 @@ class Windows:
         if self._open is not None and self._recording:
             with self._waiting():
                 self._stop(max(self._open.first, run.completed_steps))
-        elif self._asked and not self._tried and pgle.is_on():
+        elif self._asked and not self._tried and pgle_calls():
             self._warn("No capture was made, since PGLE had the profiler until the run ended.")
         elif self._scheduled and not self._tried and run.stop_reason == "data_exhausted":
             self._warn(
@@ -172,8 +172,8 @@ class Windows:
         self._tried = True
         self._open = window
         try:
-            if pgle.is_on():
-                self._pgle_pause.enter_context(pgle.paused())
+            if pgle_calls():
+                self._pgle_pause.enter_context(pgle_paused())
         except ProfilerError as error:
             self._fail(window, f"could not start: {error}", "")
             return

@@ -80,7 +80,7 @@ def read_in_every_way(folder):
         burst._look()
 
     of_stacks = [stacks.place, stacks.all_stacks, sample]
-    of_arrays = [all_ready, lambda _: target.count_pending()]
+    of_arrays = [all_ready, lambda _: target.arrays.count_pending()]
     ways = [(read_while_a_thread_ends, read) for read in of_stacks]
     ways += [(read_while_arrays_are_deleted, read) for read in of_arrays]
     return [sum(way(read, at) for at in [*range(20), 50, 100]) for way, read in ways]

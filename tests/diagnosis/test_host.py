@@ -13,19 +13,20 @@ import time
 import types
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import flax_profiling as fp
+import jax
 from flax_profiling._diagnosis.probes.garbage import Collector
 from flax_profiling._diagnosis.probes.host import probe
 from flax_profiling._diagnosis.probes.host.arguments import is_given_an_array
 from flax_profiling._diagnosis.probes.host.burst import Burst, Target
 from flax_profiling._diagnosis.probes.host.bytecode import instruction_at
 from flax_profiling._diagnosis.probes.host.doings import Places
+from flax_profiling._jax.live import Arrays
 from support.helpers import findings, fit, summary, wait_until
 from support.sleepy_device import initial_state, sleepy_step
 
@@ -261,7 +262,7 @@ def test_a_step_that_only_waits_for_something_else_is_left_alone(tmp_path):
 
 
 def test_a_fault_in_the_looks_is_told_and_hides_no_other_finding(tmp_path, monkeypatch):
-    monkeypatch.setattr(Target, "count_pending", None)
+    monkeypatch.setattr(Arrays, "count_pending", None)
     usual = sys.getswitchinterval()
     batches = itertools.islice(slow_batches(0.05), 30)
     job = fit(tmp_path, fp.HealthCallback(), batches=batches)
@@ -284,27 +285,26 @@ def test_a_loader_that_is_forked_during_a_burst_has_pythons_usual_switches(tmp_p
     assert os.waitpid(child, 0)[1] == 0 and sys.getswitchinterval() == usual
 
 
-def test_asking_whether_the_device_is_busy_survives_donation_and_deletion(tmp_path):
+def test_asking_whether_the_device_is_busy_survives_donation_and_deletion():
     halve = jax.jit(lambda arrays: [x @ x / 2 for x in arrays], donate_argnums=0)
     arrays, answers, done = [jnp.ones((32, 32)) for _ in range(4)], [], threading.Event()
-    with fp.Run(output_dir=tmp_path) as run:
-        target = Target(run, None)
+    live = Arrays()
 
-        def ask():
-            while not done.wait(0.0001):
-                answers.append(target.count_pending())
+    def ask():
+        while not done.wait(0.0001):
+            answers.append(live.count_pending())
 
-        thread = threading.Thread(target=ask)
-        thread.start()
-        while len(answers) < 1000 and thread.is_alive():
-            arrays = halve(arrays)
-            (arrays[0] + 1).delete()
-        done.set()
-        thread.join()
-        jax.block_until_ready(arrays)
-        assert len(answers) >= 1000 and not target.count_pending()
-        pending = device_step(0.5)(initial_state(), 0)
-        assert target.count_pending() or pending[0].is_ready()
+    thread = threading.Thread(target=ask)
+    thread.start()
+    while len(answers) < 1000 and thread.is_alive():
+        arrays = halve(arrays)
+        (arrays[0] + 1).delete()
+    done.set()
+    thread.join()
+    jax.block_until_ready(arrays)
+    assert len(answers) >= 1000 and not live.count_pending()
+    pending = device_step(0.5)(initial_state(), 0)
+    assert live.count_pending() or pending[0].is_ready()
 
 
 def test_a_native_call_is_known_by_its_name():

@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import inspect
-import types
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,8 +11,10 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import flax_profiling as fp
+import jax
 from flax_profiling._diagnosis.probes.program import executables, probe, reading
 from flax_profiling._diagnosis.rules import collective_bound
+from flax_profiling._jax import live
 from support import processes
 from support.facts import Facts
 from support.helpers import (
@@ -230,10 +230,9 @@ def test_a_step_that_runs_out_of_memory_after_its_dispatch(tmp_path):
 
 def program_of(text):
     compiled = product_step().lower(np.ones((2, 2)), 0).compile()
-    executable = types.SimpleNamespace(
-        get_parameter_shardings=lambda: None, get_compiled_memory_stats=compiled.memory_analysis
-    )
-    return reading.read_program(executable, types.SimpleNamespace(to_string=lambda: text), "step")
+    executable = live.Executable(compiled.runtime_executable())
+    executable.text = lambda: text
+    return reading.read_program(executable, "step")
 
 
 def waiting_in(capture, program):

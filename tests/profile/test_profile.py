@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flax_profiling as fp
-from flax_profiling._jax import private_jax
+from flax_profiling._jax import profiler as jax_profiler
 from flax_profiling._profile.schedule import Schedule
 from flax_profiling._profile.tracers import xplane
 from support.helpers import (
@@ -37,7 +37,7 @@ def windows(result):
 @pytest.fixture(params=["private", "public"])
 def either_api(request, monkeypatch):
     if request.param == "public":
-        monkeypatch.setattr(private_jax, "_find", lambda *names: None)
+        monkeypatch.setattr(jax_profiler, "find", lambda name: None)
 
 
 @pytest.mark.parametrize(
@@ -183,8 +183,8 @@ def test_a_failed_export_keeps_the_trace_and_the_next_window_works(tmp_path):
 @pytest.fixture
 def empty_traces(monkeypatch):
     """What the profiler gives past 2 GB."""
-    stop = private_jax.RawSession.stop
-    monkeypatch.setattr(private_jax.RawSession, "stop", lambda *args: stop(*args)[:0])
+    stop = jax_profiler.RawSession.stop
+    monkeypatch.setattr(jax_profiler.RawSession, "stop", lambda *args: stop(*args)[:0])
 
 
 @pytest.mark.usefixtures("empty_traces")

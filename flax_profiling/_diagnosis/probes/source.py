@@ -3,31 +3,16 @@
 import ast
 import functools
 import linecache
-import os
 import re
-import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from flax_profiling._common.frames import outwards
+from flax_profiling._common.frames import is_users, outwards
 from flax_profiling._diagnosis.finding import Line
-from flax_profiling._run.stacks import LIBRARIES
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _JIT = re.compile(r"\b(p?jit|filter_jit|pmap|filter_pmap)\b")
-
-
-@functools.lru_cache(maxsize=4096)
-def is_users(file: str) -> bool:
-    if file.startswith("<frozen") or (
-        file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    ):
-        return False
-    files = (getattr(sys.modules.get(name), "__file__", None) for name in LIBRARIES)
-    return not any(file.startswith(os.path.dirname(each) + os.sep) for each in files if each)
 
 
 def installed_as(file: str) -> str:
@@ -40,12 +25,6 @@ def users_lines(frame: FrameType | None) -> list[Line]:
     """The user's part of a stack, from the inside out."""
     lines = (Line(each.f_code.co_filename, each.f_lineno or 0) for each in outwards(frame))
     return [line for line in lines if is_users(line.file)]
-
-
-def made_at(origin: Any) -> list[Line]:
-    """The user's part of an array's or a program's `traceback`, from the inside out."""
-    frames = origin.frames if origin is not None else ()
-    return [Line(each.file_name, each.line_num) for each in frames if is_users(each.file_name)]
 
 
 def enclosing(line: Line) -> list[Any]:

@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import ClassVar
 
 import jax
-
 from flax_profiling._common.errors import ProfilerError, describe, logger
 from flax_profiling._common.extras import require
 from flax_profiling._common.redact import redact_argv, redact_config
 from flax_profiling._common.secrets import REDACTED
 from flax_profiling._common.worker import spawn
-from flax_profiling._profile.tracers import pgle
+from flax_profiling._jax.profiler import pgle_calls
 from flax_profiling._profile.tracers.base import Save, Saved
 from flax_profiling._profile.tracers.nsys_command import (
     CAPTURE_RANGE,
@@ -81,7 +80,7 @@ class NsysTracer:
         self._last_search: concurrent.futures.Future[Path | None] | None = None
         if advice := _about_secrets(command):
             logger.warning("The job folder and the sinks will get no report. %s", advice)
-        if pgle.is_on():
+        if pgle_calls():
             logger.warning(
                 "PGLE cannot measure a job that runs under nsys. Fill a compilation cache in a run "
                 "without nsys, then set JAX_COMPILATION_CACHE_EXPECT_PGLE, not JAX_ENABLE_PGLE."

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
-
 from flax_profiling._common.errors import ProfilerError
 from flax_profiling._common.worker import spawn
-from flax_profiling._jax import private_jax
-from flax_profiling._profile.tracers import pgle, xspace
+from flax_profiling._jax.profiler import RawSession, pgle_calls, raw_session
+from flax_profiling._profile.tracers import xspace
 from flax_profiling._profile.tracers.base import Save, Saved
 from flax_profiling._storage.atomic import write_whole
 
@@ -29,7 +28,7 @@ _DROPPED = (
 class XplaneTracer:
     # The last stop in this process. No trace can start before it is over.
     _stopping: ClassVar["concurrent.futures.Future[bytes] | None"] = None
-    _session: private_jax.RawSession | None = None
+    _session: RawSession | None = None
     _no_events = (
         "On a GPU, check that CUPTI is installed and that no other profiler holds it, "
         "and take TPU-only keys out of options."
@@ -49,7 +48,7 @@ class XplaneTracer:
             concurrent.futures.wait([stopping], _STOP_SECONDS)
         if jax.profiler.TraceAnnotation.is_enabled():
             raise ProfilerError("another trace is being recorded in this process")
-        self._session = private_jax.raw_session(self._options)
+        self._session = raw_session(self._options)
         if self._session is None:
             self._folder = tempfile.TemporaryDirectory(prefix="flax_profiling-")
             try:
@@ -64,7 +63,7 @@ class XplaneTracer:
     def stop(self) -> Save:
         if self._session is None:
             trace = self._stop_in_public()
-        elif self._options.python_tracer_level or pgle.is_on():
+        elif self._options.python_tracer_level or pgle_calls():
             # The Python tracer hooks the thread that started it, and PGLE needs the profiler back.
             trace = self._session.stop(threading.Event())
         else:
@@ -84,9 +83,7 @@ class XplaneTracer:
             jax.profiler.stop_trace()
             return b"".join(path.read_bytes() for path in Path(folder).rglob("*.xplane.pb"))
 
-    def _stop_in_background(
-        self, session: private_jax.RawSession
-    ) -> "concurrent.futures.Future[bytes]":
+    def _stop_in_background(self, session: RawSession) -> "concurrent.futures.Future[bytes]":
         stopping: concurrent.futures.Future[bytes] = concurrent.futures.Future()
         locked = threading.Event()
 

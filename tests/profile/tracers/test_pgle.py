@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._jax import private_jax
+from flax_profiling._jax import profiler as jax_profiler
 from support.helpers import findings, fit, summary, traced_steps, warnings_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:PGLE collected an empty trace")
@@ -67,7 +67,7 @@ def test_a_run_that_ends_before_pgle_says_why_it_has_no_capture(train, caplog):
 
 
 def test_a_window_gives_way_if_pgle_cannot_be_paused(train, monkeypatch):
-    monkeypatch.setattr(private_jax, "pause_pgle", lambda: None)
+    monkeypatch.setattr(jax_profiler, "find", lambda name: None)
     result = train(fp.ProfileCallback())
 
     (finding,) = findings(result, "capture_failed")

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._jax import private_jax
+from flax_profiling._jax import profiler as jax_profiler
 from flax_profiling._metrics.memory import read_memory
 from flax_profiling._metrics.peak_flops import peak_flops
 from support.helpers import findings, fit, summary, traced_steps
@@ -40,8 +40,8 @@ def test_dropped_events_are_a_finding_and_a_note(platform, tmp_path, monkeypatch
     else:
         space = tpu_trace("loop fusion")
         space.plane("/device:TPU:0").add("XLA TraceMe", "Trace Buffers Dropped", 10, 500)
-    stop, trace = private_jax.RawSession.stop, space.message.SerializeToString()
-    monkeypatch.setattr(private_jax.RawSession, "stop", lambda *given: stop(*given) and trace)
+    stop, trace = jax_profiler.RawSession.stop, space.message.SerializeToString()
+    monkeypatch.setattr(jax_profiler.RawSession, "stop", lambda *given: stop(*given) and trace)
     result = fit(tmp_path, fp.ProfileCallback(num_steps=1), max_steps=2)
 
     (finding,) = findings(result, "capture_failed")

@@ -1,7 +1,6 @@
 """A short burst of looks at the training thread's stack, and at whether the device has work."""
 
 import contextlib
-import itertools
 import operator
 import os
 import random
@@ -14,14 +13,12 @@ from concurrent import futures
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-import jax
-
 from flax_profiling._common.frames import outwards, top_frames
-from flax_profiling._common.uninterrupted import uninterrupted
 from flax_profiling._common.worker import in_background
 from flax_profiling._diagnosis.probes.garbage import Collector
 from flax_profiling._diagnosis.probes.host.arguments import is_given_an_array
 from flax_profiling._diagnosis.rules.hang import STEP_PHASES
+from flax_profiling._jax.live import Arrays
 from flax_profiling._run.run import Run
 
 _SPACING_SECONDS = 0.002
@@ -29,10 +26,8 @@ _SPACING_SECONDS = 0.002
 _DENSE_LOOKS = 500
 # Looking takes at most this share of the time, however many arrays are alive.
 _MAX_DUTY = 0.05
-_NEWEST_ARRAYS = 32
 _SWITCH_SECONDS = 0.0002
 _STOP_SECONDS = 1.0
-_MAX_COUNTED_ARRAYS = 20_000
 # A call's arguments are searched when it has been seen so many times beside a busy device.
 _SIGHTINGS = (2, 4, 16, 64)
 
@@ -69,32 +64,13 @@ class Target:
         self.run = run
         self.collector = collector
         self.thread = threading.get_ident()
-        self._client = jax.local_devices()[0].client
-        self.computes_on_host = self._client.platform == "cpu"
+        self.arrays = Arrays()
         self._clock: int | None = None
         with contextlib.suppress(AttributeError, OSError):  # macOS has none.
             self._clock = time.pthread_getcpuclockid(self.thread)
 
     def cpu_seconds(self) -> float:
         return 0.0 if self._clock is None else time.clock_gettime(self._clock)
-
-    def newest_arrays(self, count: int) -> Iterator[Any]:
-        """Lazy and all in C, so that an `uninterrupted` consumer keeps the training thread out.
-
-        That thread could delete an array between two checks of it, which crashes JAX, or find the
-        memory of one that it has dropped still held here.
-        """
-        lists = map(operator.methodcaller("live_arrays"), [self._client])
-        arrays = itertools.islice(itertools.chain.from_iterable(lists), count)
-        return itertools.filterfalse(operator.methodcaller("is_deleted"), arrays)
-
-    def count_pending(self) -> int:
-        ready = map(operator.methodcaller("is_ready"), self.newest_arrays(_NEWEST_ARRAYS))
-        try:
-            return uninterrupted(operator.countOf, ready, False)
-        except jax.errors.JaxRuntimeError:
-            # A call that runs without the GIL has just taken a donated array, so work has begun.
-            return _NEWEST_ARRAYS
 
 
 class Burst:
@@ -127,15 +103,7 @@ class Burst:
             self.step_stack = self._stack(outwards(sys._getframe()))
 
     def count_dispatches(self) -> None:
-        arrays = self._target.newest_arrays(_MAX_COUNTED_ARRAYS)
-        # The results of one call share a traceback.
-        made: list[Any] = uninterrupted(list, map(operator.attrgetter("traceback"), arrays))
-        counts = Counter(map(id, made))
-        for key, traceback in {id(each): each for each in made if each is not None}.items():
-            codes, offsets = traceback.raw_frames()
-            if codes:
-                site = id(codes[0]), offsets[0]
-                self.dispatches[site] = max(self.dispatches[site], counts[key])
+        self.dispatches |= self._target.arrays.count_by_call()
 
     def _look_until_stopped(self) -> None:
         target, run = self._target, self._target.run
@@ -164,8 +132,8 @@ class Burst:
 
     def _look(self) -> tuple[Stack, int]:
         frames = list(outwards(top_frames().get(self._target.thread)))
-        stack, pending = self._stack(frames), self._target.count_pending()
-        may_be_a_read = pending and self._target.computes_on_host
+        stack, pending = self._stack(frames), self._target.arrays.count_pending()
+        may_be_a_read = pending and self._target.arrays.are_on_host
         for frame, site in zip(frames, stack, strict=True) if may_be_a_read else ():
             package = str(self.code[site[0]][1].get("__name__")).partition(".")[0]
             if package == "numpy":

@@ -12,18 +12,9 @@ from flax_profiling._diagnosis.host_profile import Doing, Place
 from flax_profiling._diagnosis.probes.host.burst import Burst, Site, Stack
 from flax_profiling._diagnosis.probes.host.bytecode import Instruction, instruction_at
 from flax_profiling._diagnosis.probes.source import installed_as, is_users
+from flax_profiling._jax import names
+from flax_profiling._jax.names import any_within
 
-_READS = {
-    *("_value", "block_until_ready", "effects_barrier", "device_get", "process_allgather"),
-    *("_item", "tolist", "__array__", "__bool__", "__float__", "__int__", "__format__"),
-}
-_TRANSFERS = re.compile(r"(as)?array$|device_put|make_array_from|host_local_array_to")
-_EAGER = re.compile(
-    r"optax\b|jax\.(_src\.)?(numpy|lax|nn|random|prng|scipy|ops|image|interpreters\.(ad|batching))\b"
-)
-_DISPATCH = re.compile(r"jax\._src\.(pjit|pmap|stages|interpreters\.pxla)\b")
-_CALLBACKS = re.compile(r"jax\._src\.(callback|debugging)\b")
-_TREES = re.compile(r"jax\._src\.tree|flax\.(nnx|core|struct|traverse_util)\b|equinox\b")
 # What these do is the doing of their caller.
 _HELPERS = {"jax", "jaxlib", "numpy", *sys.stdlib_module_names}
 _QUEUES = ("queue", "multiprocessing.queues")
@@ -91,7 +82,7 @@ class Places:
             loading = "iterator"
         results = self._burst.dispatches[stack[0]]
         doing = _doing(below, frames[-1], results > 0)
-        if any(_CALLBACKS.match(frame.module) for frame in frames):
+        if any_within((frame.module for frame in frames), names.CALLBACKS):
             doing = Doing.DISPATCH  # A CPU runs the program's callbacks on the calling thread.
         elif doing is Doing.OURS and loading:
             doing = Doing.WORK
@@ -111,29 +102,30 @@ class Places:
 
 def _doing(below: list[_Frame], top: _Frame, makes_arrays: bool) -> Doing:
     """`below` has the frames under the user's innermost, and `top` is the innermost of all."""
+    modules = [frame.module for frame in below]
     in_jax = [frame for frame in below if frame.package == "jax"]
     callers = [frame for frame in below if frame.package not in _HELPERS]
     is_ours = bool(callers) and callers[-1].package == "flax_profiling"
     # `flax-profiling run` also stands between Optax and the helpers that it jits.
     is_ours = is_ours and all(frame.package != "optax" for frame in callers)
     callee, owner = top.instruction.callee, _owner(top)
-    reads = any(frame.code.co_name in _READS for frame in in_jax)
+    reads = any(frame.code.co_name in names.READS for frame in in_jax)
     if reads or callee[-1:] == ("block_until_ready",):
         return Doing.OURS if is_ours else Doing.READ
-    if in_jax and _TRANSFERS.match(in_jax[0].code.co_name):
+    if in_jax and re.match(names.TRANSFERS, in_jax[0].code.co_name):
         return Doing.OURS if is_ours else Doing.TRANSFER
-    if _EAGER.match(owner) or any(_EAGER.match(frame.module) for frame in below):
+    if any_within([owner, *modules], names.EAGER):
         return Doing.OURS if is_ours else Doing.EAGER
-    if makes_arrays or any(_DISPATCH.match(frame.module) for frame in in_jax):
+    if makes_arrays or any_within(modules, names.DISPATCH):
         return Doing.DISPATCH
     # A function in a variable, whose results were all dropped. Few but jitted ones are native.
-    if not below and len(callee) == 1 and (not owner or owner.startswith("jaxlib")):
+    if not below and len(callee) == 1 and (not owner or any_within([owner], names.NATIVE)):
         return Doing.DISPATCH
     if is_ours:
         return Doing.OURS
     if top.package == "numpy" or owner.partition(".")[0] == "numpy":
         return Doing.NUMPY
-    return Doing.TREES if any(_TREES.match(frame.module) for frame in below) else Doing.WORK
+    return Doing.TREES if any_within(modules, names.TREES) else Doing.WORK
 
 
 def _waiting_library(below: list[_Frame]) -> str:

@@ -1,20 +1,20 @@
 """Finds the step's programs among all that JAX has compiled, and reads them."""
 
 import ast
+import itertools
 import math
-import operator
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import jax
-import jax.extend.backend
 import numpy as np
 
+import jax
 from flax_profiling._diagnosis.finding import Line
 from flax_profiling._diagnosis.probes import source
 from flax_profiling._diagnosis.probes.program.reading import Program, read_program
+from flax_profiling._jax import live
 
 # On an accelerator, asking for a program's name copies the program, so few are asked.
 _MAX_ASKED = 200
@@ -33,8 +33,7 @@ class Results(NamedTuple):
 
 def describe_results(state: Any, metrics: Any) -> Results:
     state, metrics = _arrays(state), _arrays(metrics)
-    origins = (array.traceback for array in [*metrics[:1], *state[:1]])
-    callers = next(filter(None, map(source.made_at, origins)), [])
+    callers = next(filter(None, map(live.made_at, [*metrics[:1], *state[:1]])), [])
     return Results(Counter(map(_size, state)), Counter(map(_size, metrics)), callers)
 
 
@@ -56,14 +55,13 @@ def share_of_state(program: Program, state: Counter[int]) -> float:
 
 def named(functions: Iterable[str]) -> list[Program]:
     """The newest program of each of these functions."""
-    wanted = {_letters(function): function for function in functions}
+    wanted = {live.letters(function): function for function in functions}
     programs = []
     for executable in _newest_first():
         if not wanted:
             break
-        hlo = executable.hlo_modules()[0]
-        if function := wanted.pop(_letters(hlo.name), None):
-            programs.append(read_program(executable, hlo, function))
+        if function := wanted.pop(live.letters(executable.name()), None):
+            programs.append(read_program(executable, function))
     return programs[::-1]
 
 
@@ -73,15 +71,14 @@ def returning(results: Results) -> Program | None:
         return None
     least_bytes = sum(results.state.elements()) // 2
     call = "".join(line.text for line in results.callers[:1])
-    candidates: dict[str, tuple[Any, Any]] = {}
+    candidates: dict[str, live.Executable] = {}
     for executable in _newest_first():
-        stats = executable.get_compiled_memory_stats()
-        if min(stats.output_size_in_bytes, 2 * stats.argument_size_in_bytes) >= least_bytes:
-            hlo = executable.hlo_modules()[0]
-            candidates.setdefault(hlo.name.removeprefix("jit_"), (executable, hlo))
+        memory = executable.memory()
+        if min(memory.output_bytes, 2 * memory.argument_bytes) >= least_bytes:
+            candidates.setdefault(executable.name().removeprefix("jit_"), executable)
     called = [name for name in candidates if re.search(rf"\b{re.escape(name)}\(", call)]
     names = called or (list(candidates) if results.state else [])
-    programs = (read_program(*candidates[name], name) for name in names[:_MAX_CANDIDATES])
+    programs = (read_program(candidates[name], name) for name in names[:_MAX_CANDIDATES])
     fitting = [program for program in programs if _returns(program, results)]
     return fitting[0] if len(fitting) == 1 else None
 
@@ -93,13 +90,8 @@ def _returns(program: Program, results: Results) -> bool:
     return has_metric and (not results.state or share_of_state(program, results.state) > 0.9)
 
 
-def _newest_first() -> list[Any]:
-    return list(jax.extend.backend.get_backend().live_executables()[:_MAX_ASKED])
-
-
-def _letters(name: str) -> str:
-    """XLA's name for `jit(<lambda>)` is `jit__lambda`."""
-    return re.sub(r"[^a-zA-Z0-9]", "", re.sub(r"^(jit|pmap)[_(]", "", name))
+def _newest_first() -> Iterator[live.Executable]:
+    return itertools.islice(live.executables(), _MAX_ASKED)
 
 
 def repeated_at(callers: list[Line], outside: list[Line], alone: bool) -> Line | None:
@@ -121,11 +113,5 @@ def repeated_at(callers: list[Line], outside: list[Line], alone: bool) -> Line |
 
 def placed_at(shapes: set[tuple[int, ...]], callers: list[Line]) -> Line | None:
     """The line that put an array on several devices, in pieces of one of these shapes."""
-    # The arrays are let go at once, or a state that the loop drops would stay in memory.
-    arrays = list(map(operator.attrgetter("sharding", "shape", "traceback"), jax.live_arrays()))
-    for sharding, shape, origin in arrays:
-        if len(sharding.device_set) > 1 and sharding.shard_shape(shape) in shapes:
-            lines = source.made_at(origin)
-            if lines and lines[0] not in callers:
-                return lines[0]
-    return None
+    firsts = (lines[0] for lines in live.placements(shapes) if lines)
+    return next((line for line in firsts if line not in callers), None)

@@ -4,13 +4,15 @@ The text leaves out the values of large constants. The protocol buffer that trac
 them all, with the GIL held.
 """
 
+import codecs
 import math
 import re
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from flax_profiling._diagnosis.probes.source import Line, is_users
+from flax_profiling._common.frames import is_users
+from flax_profiling._diagnosis.finding import Line
 
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)")
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) .*\{$")
@@ -165,4 +167,4 @@ def _field(row: str, name: str) -> int:
 
 def _unquoted(text: str) -> str:
     """XLA escapes the bytes of a path as C does."""
-    return text[1:-1].encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
+    return codecs.escape_decode(text[1:-1])[0].decode(errors="replace")

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-
 from flax_profiling._diagnosis.finding import Line
 from flax_profiling._diagnosis.probes import source
-from flax_profiling._diagnosis.probes.program import shardings
 from flax_profiling._diagnosis.probes.program.flops import Op, Walk, total_flops
 from flax_profiling._diagnosis.probes.program.hlo_text import (
     Array,
@@ -17,6 +15,7 @@ from flax_profiling._diagnosis.probes.program.hlo_text import (
     Module,
 )
 from flax_profiling._diagnosis.rules.large_constant import LEAST_BYTES
+from flax_profiling._jax.live import Executable, Memory, Pieces
 from flax_profiling._profile.trace.categories import COLLECTIVES, op_category
 from flax_profiling._profile.trace.scopes import parse_op_name
 
@@ -58,15 +57,6 @@ class Collective(NamedTuple):
         return size | {"module": self.module, "where": self.line and str(self.line)}
 
 
-class Memory(NamedTuple):
-    """Of one device."""
-
-    argument_bytes: int
-    output_bytes: int
-    temporary_bytes: int
-    donated_bytes: int
-
-
 @dataclass(frozen=True)
 class Program:
     name: str
@@ -89,12 +79,9 @@ class Program:
     line: Line | None
 
 
-def read_program(executable: Any, hlo: Any, name: str) -> Program:
-    """`hlo` is the executable's module. Compiles nothing and waits for no device."""
-    module = Module(hlo.to_string())
-    stats = executable.get_compiled_memory_stats()
-    callers = source.made_at(getattr(executable, "traceback", None))
-    pieces = shardings.pieces_of_arguments(module, executable)
+def read_program(executable: Executable, name: str) -> Program:
+    module, callers = Module(executable.text()), executable.callers()
+    pieces = executable.pieces_of_arguments(module.devices, len(module.entry.parameters()))
     defined, line = _jitted(module, callers)
     if module.devices > 1 and jax.__version_info__ < (0, 10):
         module.forget_lines()  # Its partitioner gives ops the frames of other ops.
@@ -109,19 +96,14 @@ def read_program(executable: Any, hlo: Any, name: str) -> Program:
         devices=module.devices,
         flops=total_flops(walk.ops) * module.devices,
         doubts=list(dict.fromkeys(walk.doubts)),
-        memory=Memory(
-            stats.argument_size_in_bytes,
-            stats.output_size_in_bytes,
-            stats.temp_size_in_bytes,
-            stats.alias_size_in_bytes,
-        ),
+        memory=executable.memory(),
         arguments=_arguments(module, pieces),
         outputs=_outputs(module),
         constants=_constants(module),
         collectives=[_collective(op, module) for op in walk.ops if _is_collective(op.instruction)],
         cuts=_cuts(module),
         callbacks=callbacks,
-        copies_of_the_work=shardings.copies_of_the_work(module, pieces),
+        copies_of_the_work=_copies_of_the_work(module, pieces),
         callers=callers,
         line=line,
     )
@@ -169,7 +151,7 @@ def _cuts(module: Module) -> list[str]:
     return cuts
 
 
-def _arguments(module: Module, pieces: list[shardings.Pieces]) -> list[Argument]:
+def _arguments(module: Module, pieces: list[Pieces]) -> list[Argument]:
     donated = set(module.aliases.values())
     return [
         Argument(each.op_name, array, len(set(pieces[index])), index in donated)
@@ -241,3 +223,13 @@ def _jitted(module: Module, callers: list[Line]) -> tuple[str, Line | None]:
     outermost = list(dict.fromkeys(stack[-1] for stack in sorted(filter(None, stacks), key=len)))
     found = source.jit_line(outermost[:10], [line.file for line in callers])
     return found or ("", _first(callers))
+
+
+def _copies_of_the_work(module: Module, arguments: list[Pieces]) -> int:
+    """How many devices compute each result. Devices with the same arguments do the same work."""
+    if module.devices == 1 or not arguments:
+        return 1
+    # A program that asks which device it is on can split the work by itself.
+    if any(each.opcode in ("partition-id", "replica-id") for each in module.instructions()):
+        return 1
+    return module.devices // len(set(zip(*set(arguments), strict=True)))
