@@ -16,7 +16,7 @@ import time
 
 import jax
 
-from flax_profiling._jax import private_jax
+from flax_profiling._jax import distributed
 from flax_profiling._run.cluster import mailbox
 from flax_profiling._run.cluster.cluster import ServiceCluster
 
@@ -35,7 +35,7 @@ def main() -> None:
         address, 1, 0, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
     mailbox._run_numbers = itertools.repeat(0)  # All belong to one run.
-    clusters = [ServiceCluster(i, count, private_jax.coordination_client()) for i in range(count)]
+    clusters = [ServiceCluster(i, count, distributed.coordination_client()) for i in range(count)]
     for cluster in clusters:
         cluster.start(print)
     seconds = []

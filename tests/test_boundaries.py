@@ -30,7 +30,7 @@ def trespasses(path, source):
         names = {getattr(node, field, None) for field in ("attr", "id", "name")}
         if "coordination_client" in names and path not in (
             "_run/cluster/cluster.py",
-            "_jax/private_jax.py",
+            "_jax/distributed.py",
         ):
             found.append("the private client")
         if not outside:
@@ -65,8 +65,8 @@ def test_nothing_reaches_past_the_public_run():
         ("_metrics/sinks/base.py", "from flax_profiling._run.session import Session", ["session"]),
         ("_metrics/sinks/base.py", "from flax_profiling._run import loop", ["loop"]),
         ("_metrics/progress.py", "internals_of(run)", ["internals_of"]),
-        ("_metrics/progress.py", "private_jax.coordination_client()", ["the private client"]),
-        ("_run/stop/stopping.py", "private_jax.coordination_client()", ["the private client"]),
+        ("_metrics/progress.py", "distributed.coordination_client()", ["the private client"]),
+        ("_run/stop/stopping.py", "distributed.coordination_client()", ["the private client"]),
         ("_checkpoint/callback.py", "internals_of(run), self._settings", []),
     ],
 )

@@ -1,17 +1,12 @@
 """What the threads of this process are doing."""
 
 import os
-import sys
 import threading
 import traceback
-from types import FrameType
 
-from flax_profiling._common.frames import outwards, top_frames
+from flax_profiling._common.frames import outwards, top_frames, users_frame
 from flax_profiling._common.redact import redact_text
 
-# Like the standard library, these are not the user's code.
-LIBRARIES = ("flax_profiling", "jax", "jaxlib", "flax", "optax", "equinox", "numpy", "grain")
-_NOT_THE_USERS = {*LIBRARIES, *sys.stdlib_module_names}
 _MAX_FRAMES = 50
 _MAX_CHARACTERS = 200_000
 
@@ -23,14 +18,6 @@ def place(thread: int) -> str:
         return ""
     frame = users_frame(top) or top
     return f"{frame.f_code.co_name} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"
-
-
-def users_frame(frame: FrameType | None) -> FrameType | None:
-    """The innermost frame of the user's code, from `frame` outwards."""
-    for each in outwards(frame):
-        if str(each.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS:
-            return each
-    return None
 
 
 def all_stacks(training_thread: int) -> str:

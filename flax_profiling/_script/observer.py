@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from flax_profiling._jax.names import COMPILE, RESTORE_BEGINS, SAVE_BEGINS
 from flax_profiling._run import environment, onlooker
 from flax_profiling._script import imports, signals, words
 from flax_profiling._script.functions import Function, Functions, flags_of
@@ -18,9 +19,8 @@ from flax_profiling._script.options import Options
 from flax_profiling._script.search import Choice, Search
 from flax_profiling._script.stepper import Stepper
 
-_COMPILE = "/jax/core/compile/backend_compile_duration"
 # With any of these the script has started the backend itself.
-_STARTS = (_COMPILE, "/jax/orbax/read/start", "/jax/orbax/write/start")
+_STARTS = (COMPILE, RESTORE_BEGINS, SAVE_BEGINS)
 
 # A call's function and flags, the thread's counts before it, and when it began, if it is followed.
 Began = tuple[Function, tuple[Any, ...], int, int, int, float | None]
@@ -64,7 +64,7 @@ class Observer:
 
     def hear(self, event: str, *_: Any, **details: Any) -> None:
         """For JAX's monitoring events."""
-        if event == _COMPILE:
+        if event == COMPILE:
             self._counts.compiles += 1
             self._counts.compiled = str(details.get("fun_name", ""))
         is_main = threading.current_thread() is threading.main_thread()

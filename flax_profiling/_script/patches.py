@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
-
+from flax_profiling._jax.compiling import hide_from_programs
 from flax_profiling._script.functions import Function, flags_of, identity_of
 from flax_profiling._script.observer import Observer
 from flax_profiling._script.proxy import behind, hide_frame, stand_in
@@ -19,8 +18,7 @@ _STAGES = ("trace", "lower", "compile", "eval_shape")
 
 
 def install(observer: Observer) -> None:
-    # Keeps our frames out of the source lines that JAX stores with each operation.
-    source_info_util.register_exclusion(os.path.dirname(__file__))
+    hide_from_programs(os.path.dirname(__file__))
     for name in ("jit", "pmap", "grad", "value_and_grad"):
         setattr(jax, name, _transform(getattr(jax, name), observer, is_gradient="grad" in name))
     jax.eval_shape = _given_the_real_one(jax.eval_shape)

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from flax_profiling._common.frames import outwards
-from flax_profiling._jax.private_jax import CALLER_OF_LISTENERS
+from flax_profiling._jax.names import CALLER_OF_LISTENERS
 from flax_profiling._script.proxy import hide_frame
 
 # These are on the stack while the script's own code runs, and catch nothing.

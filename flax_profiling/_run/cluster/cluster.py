@@ -14,7 +14,7 @@ import numpy as np
 
 from flax_profiling._common.errors import describe, logger
 from flax_profiling._common.worker import spawn, take_all
-from flax_profiling._jax import private_jax
+from flax_profiling._jax import distributed
 from flax_profiling._run.cluster.mailbox import Departure, Mailbox
 
 # A topic and a JSON value.
@@ -286,7 +286,7 @@ def connect(passive: bool = False) -> Cluster:
     index, count = jax.process_index(), jax.process_count()
     if count == 1:
         return Cluster()
-    client = private_jax.coordination_client()
+    client = distributed.coordination_client()
     if passive:
         if not client:
             raise ConnectionError("Several processes need jax.distributed.initialize to be one job")

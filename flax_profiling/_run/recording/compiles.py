@@ -5,15 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-
 from flax_profiling._common.signals import pass_on_interrupt
+from flax_profiling._jax.names import COMPILE_STAGES
 from flax_profiling._run.recording.arguments import Arguments
 
-_STAGES = {
-    "/jax/core/compile/jaxpr_trace_duration": "trace",
-    "/jax/core/compile/jaxpr_to_mlir_module_duration": "lower",
-    "/jax/core/compile/backend_compile_duration": "compile",
-}
 _FOLLOWS = {"lower": "trace", "compile": "lower"}
 # JAX reports no stage for the work between two stages. A longer gap is the user's.
 _MAX_GAP_SECONDS = 0.5
@@ -54,10 +49,10 @@ class CompileListener:
         self._guarded(self._ended, event, details)
 
     def _guarded(self, act: Callable[[str, str], None], event: str, details: Any) -> None:
-        if event in _STAGES and threading.get_ident() == self._thread:
+        if event in COMPILE_STAGES and threading.get_ident() == self._thread:
             try:
                 name = str(details.get("fun_name", ""))
-                act(_STAGES[event], name[4:-1] if name.startswith("jit(") else name)
+                act(COMPILE_STAGES[event], name[4:-1] if name.startswith("jit(") else name)
             except Exception as error:  # It would surface in the user's jit call.
                 pass_on_interrupt(error)
                 self._on_error("The compile listener", error)

@@ -8,26 +8,16 @@ from types import FrameType
 from typing import Any, Literal
 
 import jax
-
 from flax_profiling._common.frames import locals_of, outwards
 from flax_profiling._common.signals import pass_on_interrupt
+from flax_profiling._jax import names
 from flax_profiling._job.log import events
 from flax_profiling._run.session import Session
 
 SAVE, RESTORE = "checkpoint_save", "checkpoint_restore"
-_BEGINS = {
-    "/jax/orbax/write/start": SAVE,
-    "/jax/orbax/write/async/start": SAVE,
-    "/jax/orbax/read/start": RESTORE,
-}
-_COMMITTED = "/jax/orbax/write/success"
-_COPIED = "/jax/checkpoint/write/async/blocking_duration_secs"
-_WAITED = "/jax/checkpoint/write/wait_for_prev_duration_secs"
-_READ = "/jax/orbax/read/total_duration_secs"
+_BEGINS = {names.SAVE_BEGINS: SAVE, names.ASYNC_SAVE_BEGINS: SAVE, names.RESTORE_BEGINS: RESTORE}
 # What the other processes hear.
-_ORBAX = ("/jax/orbax/", "/jax/checkpoint/")
-_STORAGE = {"/jax/orbax/write/storage_type": SAVE, "/jax/orbax/read/storage_type": RESTORE}
-_WRITTEN = "/jax/checkpoint/write/async/thread_duration_sec"
+_STORAGE = {names.SAVE_STORAGE: SAVE, names.RESTORE_STORAGE: RESTORE}
 _CALLS = {"save": SAVE, "restore": RESTORE}
 _NOTABLE_WAIT_SECONDS = 0.005
 
@@ -77,7 +67,9 @@ class OwnCheckpoints:
 
     def _hear(self, event: str, *values: Any, **_: Any) -> None:
         try:
-            is_committed = event == (_COMMITTED if self._is_primary else _WRITTEN)
+            is_committed = event == (
+                names.SAVE_COMMITTED if self._is_primary else names.SAVE_WRITTEN
+            )
             self._committed += is_committed
             if self._session.position.on_thread():
                 self._follow(event, *values)
@@ -88,16 +80,22 @@ class OwnCheckpoints:
             self._session.findings.internal_error("The checkpoint listener", error)
 
     def _follow(self, event: str, seconds: float = 0.0) -> None:
-        if not self._is_primary and event.startswith(_ORBAX) and self._follow_call(event):
+        if (
+            not self._is_primary
+            and event.startswith(names.ORBAX_EVENTS)
+            and self._follow_call(event)
+        ):
             return
         if name := _BEGINS.get(event):
             self._begin(name, 0.0)
-        elif event in (_COPIED, _COMMITTED):
+        elif event in (names.SAVE_COPIED, names.SAVE_COMMITTED):
             self.end_span()
-            self._emit("copied" if event == _COPIED and self.is_saving else "saved")
-        elif event == _READ or (event == _WAITED and seconds > _NOTABLE_WAIT_SECONDS):
+            self._emit("copied" if event == names.SAVE_COPIED and self.is_saving else "saved")
+        elif event == names.RESTORE_ENDS or (
+            event == names.SAVE_WAITED and seconds > _NOTABLE_WAIT_SECONDS
+        ):
             # These may be announced only when they are over.
-            self._begin_span(RESTORE if event == _READ else SAVE, seconds)
+            self._begin_span(RESTORE if event == names.RESTORE_ENDS else SAVE, seconds)
             self.end_span()
 
     def _follow_call(self, event: str) -> bool:
@@ -110,7 +108,7 @@ class OwnCheckpoints:
         if not (name := _CALLS[call.f_code.co_name] if call else _STORAGE.get(event)):
             return False
         # Some releases announce a restore only at its end.
-        began = locals_of(call).get("restore_start_time") if call else None
+        began = locals_of(call).get(names.RESTORE_START_TIME) if call else None
         self._begin(name, time.time() - began if began else 0.0)
         goes_on = call is not None and "async" in _module(call)
         on_return = frames[-1].f_trace = _Return(frames[-1].f_trace)

@@ -9,7 +9,7 @@ from jax.experimental.multihost_utils import reached_preemption_sync_point
 from flax_profiling._common.errors import logger
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._common.worker import Ticker
-from flax_profiling._jax import private_jax
+from flax_profiling._jax import distributed
 from flax_profiling._run.stop import sigterm
 
 _WATCH_SECONDS = 1.0
@@ -55,7 +55,7 @@ class Preemption:
         if not self.synced:
             return False
         missed = self.reached(Preemption._last_id + 1)
-        return self.reached(step) or missed or private_jax.preemption_is_noticed()
+        return self.reached(step) or missed or distributed.preemption_is_noticed()
 
     def watch(self, on_notice: Callable[[], None]) -> None:
         """Calls `on_notice` from another thread once JAX's sync has begun.
@@ -65,7 +65,7 @@ class Preemption:
         """
 
         def look() -> None:
-            if self._watcher and not self._noticed and private_jax.preemption_is_noticed():
+            if self._watcher and not self._noticed and distributed.preemption_is_noticed():
                 self._noticed = True
                 on_notice()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from flax_profiling._common.errors import logger
-from flax_profiling._jax import private_jax
+from flax_profiling._jax import distributed
 from flax_profiling._run import lifecycle
 from flax_profiling._run.session import Session
 from flax_profiling._run.stop.preemption import Preemption
@@ -96,7 +96,7 @@ class Stopping:
         synced = self.preemption.synced
         lag = _NOTICE_LAG_SECONDS if synced else _SIGNAL_LAG_SECONDS
         deadline = time.monotonic() + (0 if id(error) == self._unexplained else lag)
-        while not (self.is_heard() or (synced and private_jax.preemption_is_noticed())):
+        while not (self.is_heard() or (synced and distributed.preemption_is_noticed())):
             if time.monotonic() >= deadline:
                 self._unexplained = id(error)
                 return False

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import flax_profiling as fp
 from flax_profiling._checkpoint import folder as checkpoint_folder
-from flax_profiling._jax import private_jax
+from flax_profiling._jax import distributed
 from support import processes
 from support.helpers import At, ListSink, findings, fit, summary, traced_steps
 
@@ -153,10 +153,10 @@ def many_fits(folder):
         fit, folder, fp.CheckpointCallback(), name="uneven", batches=range(2 + index)
     )
 
-    real, private_jax.coordination_client = private_jax.coordination_client, lambda: None
+    real, distributed.coordination_client = distributed.coordination_client, lambda: None
     result = together(folder, None, stop, fp.CheckpointCallback(), batches=slowly)
     seen["fallback"] = [*ending(result), result.directory]
-    private_jax.coordination_client = real
+    distributed.coordination_client = real
 
     def preempted(name, *callbacks):
         return ending(together(folder, name, fp.CheckpointCallback(), *callbacks, batches=slowly))
@@ -309,7 +309,7 @@ def signal_before_the_run(folder):
     together(folder, "earlier", max_steps=7)
     if jax.process_index() == 1:
         terminate()
-    client = private_jax.coordination_client()
+    client = distributed.coordination_client()
     client.blocking_key_value_get("RECEIVED_PREEMPTION_NOTICE", 200_000)
     endings = [ending(together(folder, "job", start_step=100, batches=slowly))]
 
