@@ -21,8 +21,7 @@ _NICENESS = 10
 _BOOTSTRAP = f"""
 import gc, json, os, sys
 gc.disable()
-if hasattr(os, "nice"):
-    os.nice({_NICENESS})
+os.nice({_NICENESS})
 request = json.load(sys.stdin)
 # A statistics.py beside the user's script must not take the standard library's place.
 standard = [p for p in sys.path if p.startswith(os.path.dirname(os.__file__))]
@@ -57,7 +56,7 @@ def call_in_child(function: Callable[..., Any], arguments: Sequence[Any], timeou
             check=False,
             # Out of reach of the terminal's Ctrl-C. A new session would do that too, but Linux
             # then schedules the child as its own group, where niceness does nothing.
-            process_group=0 if os.name == "posix" else None,
+            process_group=0,
         )
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"the child process took over {timeout:g} s") from None
@@ -72,9 +71,8 @@ def call_in_child(function: Callable[..., Any], arguments: Sequence[Any], timeou
 
 def answer(request: dict[str, Any]) -> None:
     """The child's side."""
-    if hasattr(signal, "alarm"):
-        # Ends the child even if it holds the GIL when its parent is killed.
-        signal.alarm(math.ceil(request["timeout"]) + 1)
+    # Ends the child even if it holds the GIL when its parent is killed.
+    signal.alarm(math.ceil(request["timeout"]) + 1)
     spawn("orphan", functools.partial(_end_with, os.getppid()))
     module, name = request["function"]
     result = getattr(importlib.import_module(module), name)(*request["arguments"])

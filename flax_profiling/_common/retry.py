@@ -1,4 +1,4 @@
-"""The one loop that tries a failed call again."""
+"""The one loop that tries a failed call again, and the one that polls."""
 
 import math
 import random
@@ -35,3 +35,11 @@ def retry(
             if wait(pause * random.SystemRandom().uniform(0.5, 1.0)):
                 raise
         pause = min(2 * pause, longest_pause)
+
+
+def wait_until(look: Callable[[], Result], seconds: float, pause: float) -> Result:
+    """The first true value that `look` gives, or its last when `seconds` have passed."""
+    deadline = time.monotonic() + seconds
+    while not (found := look()) and time.monotonic() < deadline:
+        time.sleep(pause)
+    return found

@@ -1,6 +1,7 @@
-"""Writes out the characters that a file cannot hold, and those that would drive a terminal."""
+"""Makes users' text fit for a file, a terminal or a message."""
 
 import re
+from collections.abc import Sequence
 
 # Control codes, line separators, what reverses the text after it, and lone surrogates.
 # `str.isprintable` would also take the spaces and joiners that many languages need.
@@ -15,3 +16,9 @@ def printable(text: object) -> str:
 def encodable(text: str) -> str:
     """A lone surrogate, as from an undecodable file name, cannot be written as UTF-8."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def listed(names: Sequence[str], most: int, separator: str = ", ") -> str:
+    """Such as `a, b and 3 more`."""
+    more = f"{separator.lstrip(',')}and {len(names) - most} more" if len(names) > most else ""
+    return separator.join(names[:most]) + more

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from flax_profiling._common.frames import users_frame
 from flax_profiling._common.redact import redact_text
+from flax_profiling._common.text import listed
 from flax_profiling._jax.compiling import Call, Leaf, current_call
 from flax_profiling._jax.profiler import is_pgle_compile
 
@@ -129,5 +130,4 @@ def _sharding(sharding: Any) -> str:
 def _sentence(changes: list[str]) -> str:
     if not changes:
         return "no argument changed, so it is a new function object, or JAX's settings changed"
-    more = f"; and {len(changes) - _MAX_LISTED} more" if len(changes) > _MAX_LISTED else ""
-    return "; ".join(changes[:_MAX_LISTED]) + more
+    return listed(changes, _MAX_LISTED, "; ")
