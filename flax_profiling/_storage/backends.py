@@ -8,7 +8,6 @@ from flax_profiling._storage.bucket.workspace import BucketWorkspace
 from flax_profiling._storage.local.store import LocalStore
 from flax_profiling._storage.local.workspace import LocalWorkspace
 from flax_profiling._storage.mount.store import MountStore
-from flax_profiling._storage.mount.workspace import MountWorkspace
 from flax_profiling._storage.mount_table import is_mounted_bucket
 from flax_profiling._storage.objects import ObjectStore
 from flax_profiling._storage.store import Store
@@ -32,10 +31,9 @@ def open_bucket(url: str) -> ObjectStore:
 
 
 def open_workspace(url: str, run_name: str) -> Workspace:
-    if in_bucket(url):
-        workspace: Workspace = BucketWorkspace(open_bucket(url), run_name)
-    elif is_mounted_bucket(url):
-        workspace = MountWorkspace(url, run_name)
+    store = open_store(url)
+    if isinstance(store, ObjectStore):
+        workspace: Workspace = BucketWorkspace(store, run_name)
     else:
         workspace = LocalWorkspace(url, Path(url), run_name)
     _live[url, int(run_name.rpartition("-")[2])] = workspace

@@ -1,8 +1,8 @@
 """Files as one listing found them, so that reading many, or one in ranges, lists nothing again."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
-from flax_profiling._storage.parallel import Item, Result, map_ahead
+from flax_profiling._storage.parallel import map_files as map_files
 from flax_profiling._storage.pieces import Part
 from flax_profiling._storage.store import Store
 
@@ -52,10 +52,3 @@ class StoredFile:
 def find_files(store: Store, folder: str, pattern: str) -> list[StoredFile]:
     """Like `store.files`."""
     return [StoredFile(store, *found) for found in sorted(store._find(folder, pattern).items())]
-
-
-def map_files(
-    function: Callable[[Item], Result], items: Iterable[Item], remote: bool
-) -> Iterator[Result]:
-    """Threads help only where there is a request to wait for."""
-    return map_ahead(function, items) if remote else map(function, items)

@@ -1,6 +1,5 @@
 """Keeps a second live job of the same name off this machine."""
 
-import errno
 import fcntl
 import hashlib
 import os
@@ -88,14 +87,12 @@ class JobLock:
 def _try_lock(file: TextIO) -> bool:
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            return False
-        raise
+    except (BlockingIOError, PermissionError):
+        return False
     return True
 
 
 def _is_exiting(pid: str) -> bool:
-    """A killed process that holds much memory keeps its locks for seconds."""
+    """A killed process that holds much memory keeps its locks for seconds. psutil cannot tell."""
     fields = stat_fields(pid) if pid.isdecimal() else []
     return bool(fields and int(fields[6]) & _DYING_FLAGS)

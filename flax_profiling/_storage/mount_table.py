@@ -4,8 +4,9 @@ import os
 import re
 from pathlib import Path
 
+import psutil
+
 VARIABLE = "FLAX_PROFILING_MOUNTED_BUCKETS"
-MOUNT_TABLE = Path("/proc/self/mountinfo")
 # A driver gives its name as the type, `fuse.<name>`, or as the source.
 _DRIVERS = re.compile(r"gcsfuse|s3|goofys|geesefs|blobfuse|rclone|ossfs|cosfs|obsfs|cloudfuse")
 # GKE mounts a bucket with the bare type `fuse`, and only these others are known to do so.
@@ -27,17 +28,9 @@ def is_mounted_bucket(folder: str | Path) -> bool:
 def _mount_of(path: Path) -> tuple[str, str]:
     """The type and the source of the file system that holds `path`."""
     try:
-        table = os.fsdecode(MOUNT_TABLE.read_bytes())
+        mounts = psutil.disk_partitions(all=True)
     except OSError:
         return "", ""
-    found, longest = ("", ""), 0
-    for line in table.split("\n"):
-        mount, separator, system = line.partition(" - ")
-        if not separator:
-            continue
-        point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), mount.split(" ")[4])
-        # Of two mounts on one folder, the later hides the earlier.
-        if len(point) >= longest and f"{path}/".startswith(f"{point.rstrip('/')}/"):
-            kind, source, *_ = system.split(" ")
-            found, longest = (kind, source), len(point)
-    return found
+    # Of two mounts on one folder, the later hides the earlier.
+    systems = {mount.mountpoint: (mount.fstype, mount.device) for mount in mounts}
+    return next((systems[at] for at in map(str, (path, *path.parents)) if at in systems), ("", ""))

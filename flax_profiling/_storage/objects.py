@@ -1,9 +1,9 @@
 """A store whose files appear whole, and cannot be appended to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
-from flax_profiling._storage.store import Store
+from flax_profiling._storage.store import CHUNK_BYTES, Store
 
 
 class ObjectStore(Store):
@@ -39,3 +39,8 @@ class ObjectStore(Store):
     def delete(self, path: str) -> None:
         """Does nothing if the object is gone."""
         raise NotImplementedError
+
+
+def chunks_of(file: BinaryIO) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(lambda: file.read(CHUNK_BYTES), b"")

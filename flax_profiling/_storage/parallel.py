@@ -14,8 +14,15 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def map_ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`, with up to `WIDTH` calls under way once a second result is asked for."""
+def map_files(
+    function: Callable[[Item], Result], items: Iterable[Item], remote: bool
+) -> Iterator[Result]:
+    """Like `map`. Threads help only where there is a request to wait for."""
+    return _map_ahead(function, items) if remote else map(function, items)
+
+
+def _map_ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Up to `WIDTH` calls are under way once a second result is asked for."""
     running: deque[Future[Result]] = deque()
     for index, item in enumerate(items):
         running.append(in_background("read", functools.partial(function, item)))

@@ -4,13 +4,13 @@ import fnmatch
 import functools
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from flax_profiling._common.errors import logger
 from flax_profiling._storage import pieces
 from flax_profiling._storage.address import inside
-from flax_profiling._storage.parallel import Item, Result, map_ahead
+from flax_profiling._storage.parallel import map_files
 from flax_profiling._storage.pieces import Part, Span
 
 CHUNK_BYTES = 1 << 20
@@ -51,7 +51,7 @@ class Store:
         """The bytes of each of `files(folder, pattern)`, in far fewer requests than one by one."""
         found = sorted(self._find(folder, pattern).items())
         remote = {path: parts for path, parts in found if any(part.remote for part in parts)}
-        fetched = map_ahead(lambda file: b"".join(self._join(*file)), remote.items())
+        fetched = map_files(lambda file: b"".join(self._join(*file)), remote.items(), True)
         for path, parts in found:
             yield next(fetched) if path in remote else b"".join(self._join(path, parts))
 
@@ -73,9 +73,6 @@ class Store:
         """Adds what is right inside `folder` and has a name that starts with `prefix`."""
         raise NotImplementedError
 
-    def _each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        return map_ahead(function, items) if self.remote else map(function, items)
-
     def _list(self, folder: str, prefix: str) -> Listing:
         listing = Listing()
         self.scan(inside(folder.rstrip("/")), prefix, listing)
@@ -88,7 +85,7 @@ class Store:
         paths = [posixpath.join(folder, name) for name in names]
         if not rest:
             return {path: listing.files[name] for path, name in zip(paths, names, strict=True)}
-        found = self._each(lambda path: self._find(path, rest), paths)
+        found = map_files(lambda path: self._find(path, rest), paths, self.remote)
         return {path: parts for files in found for path, parts in files.items()}
 
     def _parts(self, path: str) -> list[Part]:
@@ -102,11 +99,11 @@ class Store:
         if pieces.missing_bytes(pieces.cover(parts, position, _REQUEST_BYTES), position):
             parts = self._parts(path)
         for listings_left in reversed(range(_MAX_LISTINGS)):
-            remote = sum(part.end - part.start for part in parts if part.remote)
+            remote = any(part.remote and part.end > part.start for part in parts)
             spans = pieces.cover(parts, position, _REQUEST_BYTES if remote else CHUNK_BYTES)
-            read = map_ahead if remote and len(spans) > 1 else map
+            read = map_files(Span.read, spans, remote and len(spans) > 1)
             try:
-                for span, data in zip(spans, read(Span.read, spans), strict=True):
+                for span, data in zip(spans, read, strict=True):
                     if span.start > position:
                         _warn_of_gap(f"{self.url}/{path}", position, span.start)
                     position = span.end

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
+import psutil
 import pytest
 
 import flax_profiling as fp
@@ -108,13 +109,14 @@ def test_on_a_real_mount_a_live_job_is_in_the_bucket_and_resumes(tmp_path):
     ],
 )
 def test_a_mount_is_known_by_its_driver(tmp_path, monkeypatch, system, expected):
-    (table := tmp_path / "mountinfo").write_text(
-        "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n"
-        "2 1 0:2 / /no\\040such rw - autofs systemd-1 rw\n"
-        f"3 2 0:3 / /no\\040such rw shared:1 - {system} rw\n"
-        "4 3 8:2 / /no\\040such/disk rw - ext4 /dev/sda2 rw\n"
+    (tmp_path / "self").mkdir()
+    (tmp_path / "self/mounts").write_text(
+        "/dev/sda1 / ext4 rw 0 0\n"
+        "systemd-1 /no\\040such autofs rw 0 0\n"
+        "{1} /no\\040such {0} rw 0 0\n".format(*system.split())
+        + "/dev/sda2 /no\\040such/disk ext4 rw 0 0\n"
     )
-    monkeypatch.setattr(mount_table, "MOUNT_TABLE", table)
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
     (tmp_path / "link").symlink_to("/no such/runs")
     assert mount_table.is_mounted_bucket(tmp_path / "link/job") == expected
     assert not any(map(mount_table.is_mounted_bucket, ["/no such/disk/runs", "/no suchlike"]))

@@ -20,7 +20,7 @@ from requests.adapters import HTTPAdapter
 from flax_profiling._common.errors import describe
 from flax_profiling._storage import parallel
 from flax_profiling._storage.address import inside, is_plain
-from flax_profiling._storage.objects import ObjectStore
+from flax_profiling._storage.objects import ObjectStore, chunks_of
 from flax_profiling._storage.store import CHUNK_BYTES, Listing
 
 # How long a request is tried again, and how long one try may stay silent.
@@ -51,13 +51,7 @@ class BucketStore(ObjectStore):
     def scan(self, folder: str, prefix: str, listing: Listing) -> None:
         base = f"{self._prefix}{folder}/" if folder else self._prefix
         with self._errors("list"):
-            blobs = self._client.list_blobs(
-                self._bucket,
-                prefix=base + prefix,
-                delimiter="/",
-                fields="items(name,size,metadata),prefixes,nextPageToken",
-                **_patience(),
-            )
+            blobs = self._blobs(base + prefix, "items(name,size,metadata),prefixes", delimiter="/")
             for blob in blobs:
                 if not is_plain(name := blob.name.removeprefix(base)):
                     continue
@@ -101,12 +95,7 @@ class BucketStore(ObjectStore):
 
     def objects(self, prefix: str) -> list[tuple[str, int, int]]:
         with self._errors("list"):
-            blobs = self._client.list_blobs(
-                self._bucket,
-                prefix=self._prefix + inside(prefix),
-                fields="items(name,size,generation),nextPageToken",
-                **_patience(),
-            )
+            blobs = self._blobs(self._prefix + inside(prefix), "items(name,size,generation)")
             return [(b.name.removeprefix(self._prefix), b.size, b.generation) for b in blobs]
 
     def compose(self, path: str, sources: Sequence[str], generation: int = 0) -> int:
@@ -127,12 +116,15 @@ class BucketStore(ObjectStore):
     def _blob(self, path: str) -> Any:
         return self._bucket.blob(self._prefix + inside(path))
 
+    def _blobs(self, prefix: str, fields: str, **options: str) -> Any:
+        options |= {"prefix": prefix, "fields": f"{fields},nextPageToken"}
+        return self._client.list_blobs(self._bucket, **options, **_patience())
+
     def _read_range(self, name: str, start: int, end: int) -> bytes:
         with self._errors("read", name):
             blob = self._bucket.blob(name)
             # The server has no checksum for a range.
-            data = blob.download_as_bytes(start=start, end=end - 1, checksum=None, **_patience())
-            return bytes(data)
+            return blob.download_as_bytes(start=start, end=end - 1, checksum=None, **_patience())
 
     @contextlib.contextmanager
     def _errors(self, verb: str, name: str | None = None) -> Iterator[None]:
@@ -218,7 +210,6 @@ def _slice(data: bytes, start: int, end: int) -> bytes:
 
 def _checksum(file: BinaryIO) -> str:
     checksum = google_crc32c.Checksum()
-    file.seek(0)
-    while chunk := file.read(CHUNK_BYTES):
+    for chunk in chunks_of(file):
         checksum.update(chunk)
     return base64.b64encode(checksum.digest()).decode()

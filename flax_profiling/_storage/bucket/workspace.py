@@ -1,4 +1,4 @@
-"""A job folder in a bucket: written on this machine, and mirrored in the background."""
+"""A job folder in a bucket or on its mount: written on this machine, and sent in the background."""
 
 import contextlib
 import functools
@@ -9,8 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from flax_profiling._common.errors import describe, logger
+from flax_profiling._common.text import listed
 from flax_profiling._common.worker import spawn
 from flax_profiling._storage import pieces
+from flax_profiling._storage.address import in_bucket
 from flax_profiling._storage.atomic import write_whole
 from flax_profiling._storage.bucket import cadence
 from flax_profiling._storage.bucket.staging import (
@@ -22,6 +24,7 @@ from flax_profiling._storage.bucket.staging import (
 from flax_profiling._storage.bucket.uploader import Uploader, reason
 from flax_profiling._storage.kept import HEAD_BYTES
 from flax_profiling._storage.local.store import LocalStore
+from flax_profiling._storage.mount_table import is_mounted_bucket
 from flax_profiling._storage.objects import ObjectStore
 from flax_profiling._storage.store import Listing, Store
 from flax_profiling._storage.workspace import Workspace
@@ -71,6 +74,11 @@ class BucketWorkspace(Workspace):
         self._cutter: threading.Thread | None = None
 
     def check(self) -> None:
+        if not in_bucket(self.url) and is_mounted_bucket(self.local):
+            raise ValueError(
+                f"Files for {self.url} would wait in {self.local}, which is on a mounted bucket "
+                f"too, where they cannot grow. Set {STAGING_VARIABLE} to a folder on a disk."
+            )
         self._bucket.check_writable(self.run_name)
         try:
             self._stages[0].own()
@@ -220,13 +228,12 @@ class BucketWorkspace(Workspace):
 
     def _report_unsent(self, unsent: dict[Path, str]) -> None:
         names = sorted({pieces.split_name(path)[0] for path in unsent.values()})
-        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
         roots = [stage.root for stage in self._stages]
         places = [str(root) for root in roots if any(root in file.parents for file in unsent)]
         error = self._uploader.last_error
         message = (
             f"The run ended before all was sent to {self.url}. Kept in {' and '.join(places)}: "
-            f"{listed}. {reason(error) if error else 'The shutdown deadline passed.'}"
+            f"{listed(names, 8)}. {reason(error) if error else 'The shutdown deadline passed.'}"
         )
         # A repeated finding is counted but not shown, and these names must be.
         if self._failed:

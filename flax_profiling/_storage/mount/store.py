@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import functools
 import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,17 +12,14 @@ from flax_profiling._storage import pieces
 from flax_profiling._storage.address import inside
 from flax_profiling._storage.local.store import LocalStore
 from flax_profiling._storage.mount_table import is_mounted_bucket
-from flax_profiling._storage.objects import ObjectStore
-from flax_profiling._storage.store import CHUNK_BYTES
+from flax_profiling._storage.objects import ObjectStore, chunks_of
 
 # What a driver answers when it has died, or when its bucket does not.
 _OUTAGES = (errno.EIO, errno.ENOTCONN, errno.ECONNABORTED, errno.ETIMEDOUT)
 
 
 class MountStore(LocalStore, ObjectStore):
-    def __init__(self, root: Path) -> None:
-        super().__init__(root)
-        self._can_delete = True
+    _can_delete = True
 
     def write(self, path: str, data: bytes) -> None:
         with self._writing(path) as target:
@@ -48,13 +44,9 @@ class MountStore(LocalStore, ObjectStore):
             self._can_delete = False
 
     def create(self, path: str, file: BinaryIO, inline: bool = False) -> bool:
-        def chunks() -> Iterator[bytes]:
-            file.seek(0)
-            return iter(functools.partial(file.read, CHUNK_BYTES), b"")
-
         with self._writing(path) as target:
             try:
-                _write_new(target, chunks())
+                _write_new(target, chunks_of(file))
             except OSError as error:
                 # gcsfuse learns only on closing that another machine has taken the name.
                 if error.errno not in (errno.EEXIST, errno.ESTALE):
@@ -64,7 +56,7 @@ class MountStore(LocalStore, ObjectStore):
                 # A kill or a failed write left the start of this very file.
                 if target.stat().st_size < file.seek(0, os.SEEK_END):
                     target.unlink()
-                    _write_new(target, chunks())
+                    _write_new(target, chunks_of(file))
         return True
 
     def has(self, path: str) -> bool:
@@ -122,5 +114,4 @@ def _write_new(target: Path, chunks: Iterable[bytes]) -> None:
 def _is_start_of(stored: Path, file: BinaryIO) -> bool:
     file.seek(0)
     with stored.open("rb") as opened:
-        chunks = iter(functools.partial(opened.read, CHUNK_BYTES), b"")
-        return all(chunk == file.read(len(chunk)) for chunk in chunks)
+        return all(chunk == file.read(len(chunk)) for chunk in chunks_of(opened))
