@@ -1,6 +1,5 @@
 """Takes a stopped trace to the job folder and to the reporters, off the training thread."""
 
-import queue
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flax_profiling._common.errors import BUG_ADVICE, describe
-from flax_profiling._common.worker import spawn
+from flax_profiling._common.worker import in_background, spawn
 from flax_profiling._job.log import events, layout
 from flax_profiling._profile.schedule import Window
 from flax_profiling._profile.summaries import Summaries
@@ -56,28 +55,30 @@ class Delivery:
         self._reporters = reporters
         self._fail = fail
         self._summaries = Summaries(run)
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._unfinished: dict[str, Window] = {}
         self._thread: threading.Thread | None = None
 
     def submit(self, name: str, window: Window, times: Times, save: Save) -> None:
-        stored: list[list[Path]] = []
-        storing = spawn("capture", lambda: stored.append(self._store(name, window, times, save)))
+        stored = in_background("capture", lambda: self._store(name, window, times, save))
+        earlier = self._thread
 
         def finish() -> None:
-            storing.join()
-            if stored[0]:
-                self._report(name, window, stored[0])
-            del self._unfinished[name]
+            if earlier:
+                earlier.join()
+            try:
+                if files := stored.result():
+                    self._report(name, window, files)
+                del self._unfinished[name]
+            except Exception as error:
+                message = f"Delivering a capture failed, and training goes on: {describe(error)}."
+                self._run.report_finding("internal_error", message, advice=BUG_ADVICE)
 
         self._unfinished[name] = window
-        self._queue.put(finish)
-        self._thread = self._thread or spawn("reporters", self._serve)
+        self._thread = spawn("reporters", finish)
 
     def close(self) -> None:
         if self._thread is None:
             return
-        self._queue.put(None)
         # Reporters still get a capture whose summary would miss the deadline.
         self._thread.join(environment.shutdown_seconds() / 2)
         self._summaries.give_up()
@@ -85,14 +86,6 @@ class Delivery:
         for name, window in self._unfinished.copy().items():
             folder = self._workspace.local / layout.CAPTURES / name
             self._undelivered(window, "was not delivered before the shutdown deadline", folder)
-
-    def _serve(self) -> None:
-        while (task := self._queue.get()) is not None:
-            try:
-                task()
-            except Exception as error:
-                message = f"Delivering a capture failed, and training goes on: {describe(error)}."
-                self._run.report_finding("internal_error", message, advice=BUG_ADVICE)
 
     def _store(self, name: str, window: Window, times: Times, save: Save) -> list[Path]:
         workspace = self._workspace

@@ -1,11 +1,11 @@
 """Summarises each capture in a child process, and stores the result with the job."""
 
-import threading
+from concurrent import futures
 from pathlib import Path
 from typing import Any, cast
 
 from flax_profiling._common.errors import describe
-from flax_profiling._common.worker import spawn
+from flax_profiling._common.worker import in_background
 from flax_profiling._job.log import events
 from flax_profiling._profile.schedule import Window
 from flax_profiling._profile.tracers.base import handling_a_trace
@@ -19,8 +19,7 @@ class Summaries:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._note = internals_of(run).note
-        self._changed = threading.Condition()
-        self._given_up = False
+        self._given_up = futures.Future[Any]()
 
     def make(
         self, name: str, window: Window, files: list[Path], wanted: bool
@@ -48,25 +47,16 @@ class Summaries:
         return outcome.get("summary")
 
     def give_up(self) -> None:
-        with self._changed:
-            self._given_up = True
-            self._changed.notify_all()
+        if not self._given_up.done():
+            self._given_up.set_result(None)
 
     def _wait_for(self, traces: list[Path]) -> dict[str, Any]:
-        outcome: dict[str, Any] = {}
-
-        def work() -> None:
-            result = _summarize(traces)
-            with self._changed:
-                outcome.update(result)
-                self._changed.notify_all()
-
-        with self._changed:
-            if not self._given_up:
-                spawn("summary", work)
-            self._changed.wait_for(lambda: outcome or self._given_up)
-            late = "The run ended first. Run `flax-profiling trace` on the job."
-            return dict(outcome) or {"summary_error": late}
+        if not self._given_up.done():
+            work = in_background("summary", lambda: _summarize(traces))
+            futures.wait([work, self._given_up], return_when=futures.FIRST_COMPLETED)
+            if work.done():
+                return work.result()
+        return {"summary_error": "The run ended first. Run `flax-profiling trace` on the job."}
 
 
 @handling_a_trace()

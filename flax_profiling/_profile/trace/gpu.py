@@ -40,12 +40,8 @@ def gpu_spans(plane: Plane, programs: Programs) -> list[Span]:
             is_work = not _WORK.isdisjoint(stats)
             if not (is_work or (is_stream and _BOOKKEEPING.isdisjoint(stats))):
                 continue
-            op = describe(
-                kernel,
-                not _TRANSFER.isdisjoint(stats),
-                _IN_GRAPH in stats,
-                *map(stats.get, _IDENTITY),
-            )
+            identity = tuple(map(stats.get, _IDENTITY))
+            op = describe(kernel, not _TRANSFER.isdisjoint(stats), _IN_GRAPH in stats, identity)
             # One run of an op can be several kernels; it has run again when the first one returns.
             is_new = (op.name, op.program) != last_op or kernel == first_kernel
             if is_new:
@@ -57,15 +53,9 @@ def gpu_spans(plane: Plane, programs: Programs) -> list[Span]:
 
 
 def _describe(
-    programs: Programs,
-    kernel: str,
-    is_transfer: bool,
-    tagged: bool,
-    hlo_op: object,
-    identifier: object,
-    module_name: object,
-    op_name: object,
+    programs: Programs, kernel: str, is_transfer: bool, tagged: bool, identity: tuple[object, ...]
 ) -> Op:
+    hlo_op, identifier, module_name, op_name = identity
     program_id = programs.identify(identifier, module_name)
     program = programs.get(program_id)
     name = str(hlo_op or "").rpartition("::")[2]  # Nested ops are joined, the innermost last.
@@ -77,10 +67,8 @@ def _describe(
         known = program.instruction(name)
     elif known and is_control_flow(known.opcode):
         # A graph that is an instruction keeps its name, as in xprof. The kernel gives the module.
-        known, in_graph = (
-            program.instruction(program.name_of_kernel(kernel) or name),
-            not is_transfer,
-        )
+        known = program.instruction(program.name_of_kernel(kernel) or name)
+        in_graph = not is_transfer
 
     category = known.category if known else op_category(name or kernel)
     if category == COMPUTE:
@@ -89,12 +77,5 @@ def _describe(
         module, backward = known.module, known.backward
     else:
         module, backward = parse_op_name(str(op_name or ""))
-    return Op(
-        name or kernel,
-        program_id,
-        category,
-        module,
-        backward,
-        bool(name),
-        in_graph or (tagged and name != hlo_op),
-    )
+    in_graph = in_graph or (tagged and name != hlo_op)
+    return Op(name or kernel, program_id, category, module, backward, bool(name), in_graph)

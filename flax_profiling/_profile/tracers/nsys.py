@@ -1,6 +1,5 @@
 """NVIDIA Nsight Systems, which records from outside: windows only open and close its range."""
 
-import concurrent.futures
 import contextlib
 import functools
 import os
@@ -8,6 +7,7 @@ import re
 import shutil
 import sys
 import time
+from concurrent import futures
 from pathlib import Path
 from typing import ClassVar
 
@@ -16,7 +16,7 @@ from flax_profiling._common.errors import ProfilerError, describe, logger
 from flax_profiling._common.extras import require
 from flax_profiling._common.redact import redact_argv, redact_config
 from flax_profiling._common.secrets import REDACTED
-from flax_profiling._common.worker import spawn
+from flax_profiling._common.worker import in_background
 from flax_profiling._jax.profiler import pgle_calls
 from flax_profiling._profile.tracers.base import Save, Saved
 from flax_profiling._profile.tracers.nsys_command import (
@@ -77,7 +77,7 @@ class NsysTracer:
                 f"{_USER} cannot capture: {error}.{limits} Start the job with:\n{again}"
             ) from None
         self._reports = Reports(command.output, session_id)
-        self._last_search: concurrent.futures.Future[Path | None] | None = None
+        self._last_search: futures.Future[Path | None] | None = None
         if advice := _about_secrets(command):
             logger.warning("The job folder and the sinks will get no report. %s", advice)
         if pgle_calls():
@@ -112,27 +112,19 @@ class NsysTracer:
             return lambda folder, run_name: Saved([], (problem, advice))
         return functools.partial(self._save, self._search(self._before))
 
-    def _search(self, before: Listing) -> "concurrent.futures.Future[Path | None]":
+    def _search(self, before: Listing) -> futures.Future[Path | None]:
         """Reports do not name their window, so windows take them in turn."""
         deadline = time.monotonic() + (SYNC_SECONDS if self._command.blocks else REPORT_SECONDS)
         earlier = self._last_search
-        search = self._last_search = concurrent.futures.Future()
 
-        def find() -> None:
-            report = None
-            try:
-                if earlier is not None:
-                    earlier.result()
-                report = self._reports.take(before, deadline)
-            finally:
-                search.set_result(report)
+        def find() -> Path | None:
+            futures.wait([earlier] if earlier else [])
+            return self._reports.take(before, deadline)
 
-        spawn("nsys", find)
-        return search
+        self._last_search = in_background("nsys", find)
+        return self._last_search
 
-    def _save(
-        self, search: "concurrent.futures.Future[Path | None]", folder: Path, run_name: str
-    ) -> Saved:
+    def _save(self, search: futures.Future[Path | None], folder: Path, run_name: str) -> Saved:
         advice = (
             "Look for it in nsys's own output, which must be of this process alone, as with "
             f"--output=nsys-%h-%p. {self._advice}"

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import psutil
+
 from flax_profiling._common.redact import redact_argv
 
 DOMAIN = "flax_profiling"
@@ -73,8 +75,6 @@ class Command:
 
     @classmethod
     def of_this_process(cls) -> "Command":
-        import psutil
-
         for parent in psutil.Process().parents():
             try:
                 argv = parent.cmdline()

@@ -6,6 +6,8 @@ import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from flax_profiling._common.errors import ProfilerError
 
 _LIBRARY = "libcudart.so*"
@@ -39,11 +41,8 @@ class CudaProfiler:
 
 def _runtimes() -> Iterator[str]:
     """The one already loaded, those of NVIDIA's wheels (off the loader's path), the system's."""
-    maps = Path("/proc/self/maps")
-    for line in maps.read_text(errors="replace").splitlines() if maps.exists() else ():
-        path = line.split(maxsplit=5)[-1]
-        if Path(path).match(_LIBRARY):
-            yield path
+    loaded = (each.path for each in psutil.Process().memory_maps())
+    yield from (path for path in loaded if Path(path).match(_LIBRARY))
     wheels = importlib.util.find_spec("nvidia")
     for folder in (wheels and wheels.submodule_search_locations) or ():
         yield from map(str, sorted(Path(folder).glob(f"*/lib/{_LIBRARY}")))

@@ -6,13 +6,13 @@ import socket
 import time
 from pathlib import Path
 
+from flax_profiling._common.retry import wait_until
 from flax_profiling._profile.tracers.nsys_command import SUFFIX
 
 _END = b"[END]"
 _SESSION_FIELD = b"R"  # The tag of protobuf field 10.
 _HEAD_BYTES = 1 << 12
 _TAIL_BYTES = 1 << 22
-_POLL_SECONDS = 0.1
 
 # Each report's size and time of change.
 Listing = dict[Path, tuple[int, int]]
@@ -39,16 +39,16 @@ class Reports:
 
     def take(self, before: Listing, deadline: float) -> Path | None:
         """Waits for this session's first finished report that is not in `before`, nor taken."""
-        while True:
-            for path, state in sorted(self.listing().items(), key=lambda item: item[1][1]):
-                new = state not in (before.get(path), self._taken.get(path))
-                if new and self.is_finished_and_ours(path):
-                    # It may have been finished since the listing, and would then seem new again.
-                    self._taken[path] = self.listing().get(path, state)
-                    return path
-            if time.monotonic() > deadline:
-                return None
-            time.sleep(_POLL_SECONDS)
+        return wait_until(lambda: self._take_new(before), deadline - time.monotonic(), 0.1)
+
+    def _take_new(self, before: Listing) -> Path | None:
+        for path, state in sorted(self.listing().items(), key=lambda item: item[1][1]):
+            new = state not in (before.get(path), self._taken.get(path))
+            if new and self.is_finished_and_ours(path):
+                # It may have been finished since the listing, and would then seem new again.
+                self._taken[path] = self.listing().get(path, state)
+                return path
+        return None
 
     def is_finished_and_ours(self, path: Path) -> bool:
         """A report begins with its host's name, and ends with its session's id and a mark."""

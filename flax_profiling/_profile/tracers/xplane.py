@@ -1,18 +1,18 @@
 """JAX's own profiler, whose traces xprof and TensorBoard show."""
 
-import concurrent.futures
 import functools
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterable
+from concurrent import futures
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
 from flax_profiling._common.errors import ProfilerError
-from flax_profiling._common.worker import spawn
+from flax_profiling._common.retry import wait_until
+from flax_profiling._common.worker import in_background
 from flax_profiling._jax.profiler import RawSession, pgle_calls, raw_session
 from flax_profiling._profile.tracers import xspace
 from flax_profiling._profile.tracers.base import Save, Saved
@@ -27,7 +27,7 @@ _DROPPED = (
 
 class XplaneTracer:
     # The last stop in this process. No trace can start before it is over.
-    _stopping: ClassVar["concurrent.futures.Future[bytes] | None"] = None
+    _stopping: ClassVar[futures.Future[bytes] | None] = None
     _session: RawSession | None = None
     _no_events = (
         "On a GPU, check that CUPTI is installed and that no other profiler holds it, "
@@ -45,7 +45,7 @@ class XplaneTracer:
     def start(self, capture: str) -> None:
         stopping, XplaneTracer._stopping = XplaneTracer._stopping, None
         if stopping is not None:
-            concurrent.futures.wait([stopping], _STOP_SECONDS)
+            futures.wait([stopping], _STOP_SECONDS)
         if jax.profiler.TraceAnnotation.is_enabled():
             raise ProfilerError("another trace is being recorded in this process")
         self._session = raw_session(self._options)
@@ -83,25 +83,16 @@ class XplaneTracer:
             jax.profiler.stop_trace()
             return b"".join(path.read_bytes() for path in Path(folder).rglob("*.xplane.pb"))
 
-    def _stop_in_background(self, session: RawSession) -> "concurrent.futures.Future[bytes]":
-        stopping: concurrent.futures.Future[bytes] = concurrent.futures.Future()
-        locked = threading.Event()
-
-        def stop() -> None:
-            try:
-                stopping.set_result(session.stop(locked))
-            except Exception as error:
-                stopping.set_exception(error)
-
-        XplaneTracer._stopping = stopping
-        recording = jax.profiler.TraceAnnotation.is_enabled
+    def _stop_in_background(self, session: RawSession) -> futures.Future[bytes]:
+        locked, recording = threading.Event(), jax.profiler.TraceAnnotation.is_enabled
         # Only the host's recorder shows when it is off. A device's would catch the next step.
         visible = recording() and not self._accelerator
-        spawn("trace", stop)
+        stopping = XplaneTracer._stopping = in_background("trace", lambda: session.stop(locked))
         locked.wait(_STOP_SECONDS)
-        deadline = time.monotonic() + _STOP_SECONDS
-        while (recording() or not visible) and not stopping.done() and time.monotonic() < deadline:
-            time.sleep(0.0001 if visible else 0.005)
+        if visible:
+            wait_until(lambda: stopping.done() or not recording(), _STOP_SECONDS, 0.0001)
+        else:
+            futures.wait([stopping], _STOP_SECONDS)
         return stopping
 
     def _save(self, read: Callable[[], bytes], folder: Path, run_name: str) -> Saved:
