@@ -1,26 +1,17 @@
 """Batches of bytes. Each depends on its step alone, so a resumed job sees the same data."""
 
-import codecs
 import itertools
-import logging
 import os
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
 import numpy as np
 
+import jax
 from settings import Config, ConfigError
 
 _HELD_OUT_FRACTION = 0.05
-# UTF-32 first: its mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Dataset:
@@ -84,18 +75,10 @@ def _text_files(dataset_path: str) -> list[Path]:
 
 
 def read_text(path: Path) -> bytes:
-    """The file as UTF-8 with Unix line ends, whichever editor saved it."""
+    """The file as UTF-8, with Unix line ends and no byte-order mark."""
     try:
-        data = path.read_bytes()
+        return path.read_text("utf-8-sig").encode()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    try:
-        data, is_unicode = data.decode(encoding).encode(), True
     except UnicodeDecodeError:
-        is_unicode = False
-    if b"\0" in data:
-        raise ConfigError(f"{path} is not plain text; unpack it, or save it as UTF-8")
-    if not is_unicode:
-        logging.getLogger(__name__).warning("%s is not UTF-8; learning its bytes as they are", path)
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        raise ConfigError(f"{path} is not plain text; unpack it, or save it as UTF-8") from None

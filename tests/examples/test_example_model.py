@@ -1,10 +1,10 @@
 import gzip
 import itertools
 
-import jax
 import numpy as np
 import pytest
 
+import jax
 import steps
 from input_pipeline import Dataset, load_corpus
 from model import Transformer, flops_per_token
@@ -32,7 +32,7 @@ def test_eval_data_is_held_out(tmp_path):
     assert np.unique(list(data.eval_batches())).tolist() == [ord("b")]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_folder_of_text_reads_the_same_whichever_editor_saved_it(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes("café\r\nthé".encode(encoding))
     (tmp_path / "b.txt").write_text("end")
@@ -46,8 +46,9 @@ def test_a_folder_of_text_reads_the_same_whichever_editor_saved_it(tmp_path, enc
         (None, "is not a local file or folder"),
         (b"short", "has 5 bytes and needs 34"),
         (gzip.compress(b"text" * 99, mtime=0), "is not plain text; unpack it"),
+        (("text" * 99).encode("utf-16"), "save it as UTF-8"),
     ],
-    ids=["missing", "short", "compressed"],
+    ids=["missing", "short", "compressed", "utf-16"],
 )
 def test_unusable_data_is_refused(tmp_path, content, message):
     if content:
