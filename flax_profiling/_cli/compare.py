@@ -10,7 +10,7 @@ from typing import Any
 from flax_profiling._cli.output import print_json, say, section
 from flax_profiling._job.compare import PHASE_WORDS, compare, measure
 from flax_profiling._job.job import load_job
-from flax_profiling._job.table import duration, shorten
+from flax_profiling._job.table import duration, microseconds, shorten
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "step_interval_seconds": ("step interval, mean", duration),
@@ -56,10 +56,7 @@ def _print(result: dict[str, Any]) -> None:
     section("The interval, by phase", ("", "base", "new", "change"), phases, "<>>>")
 
     metrics = [
-        (
-            shorten(row["tag"], 60),
-            *_pair(_number(row["base"]), _number(row["new"]), "{:.6g}".format),
-        )
+        (shorten(row["tag"], 60), *_pair(row["base"], row["new"], "{:.6g}".format))
         for row in result["metrics"]
     ]
     section("Final metrics", ("", "base", "new", "change"), metrics[:_MAX_METRICS], "<>>>")
@@ -68,7 +65,7 @@ def _print(result: dict[str, Any]) -> None:
 
     for table, label in (("ops", "name"), ("modules", "path")):
         changed = [
-            (shorten(row[label], 60), *_pair(row["base_us"], row["new_us"], _microseconds))
+            (shorten(row[label], 60), *_pair(row["base_us"], row["new_us"], microseconds))
             for row in result[table]
         ]
         title = f"{table.capitalize()} that changed most, for each step and device"
@@ -87,6 +84,8 @@ def _print(result: dict[str, Any]) -> None:
 def _pair(
     base: Any, new: Any, show: Callable[[float], str], in_percent: bool = True
 ) -> tuple[str, str, str]:
+    # The result has a value that is not finite as a string.
+    base, new = (None if value is None else float(value) for value in (base, new))
     change = ""
     if base is not None and new is not None and math.isfinite(new - base):
         if not in_percent:
@@ -94,14 +93,6 @@ def _pair(
         elif base:
             change = f"{(new - base) / abs(base):+.1%}"
     return "-" if base is None else show(base), "-" if new is None else show(new), change
-
-
-def _number(value: float | str | None) -> float | None:
-    return None if value is None else float(value)
-
-
-def _microseconds(value: float) -> str:
-    return duration(value / 1e6)
 
 
 def _setting(entry: dict[str, Any], side: str) -> str:

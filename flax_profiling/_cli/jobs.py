@@ -3,7 +3,6 @@
 import argparse
 import posixpath
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from flax_profiling._common.errors import NotAJobError, describe
@@ -16,6 +15,7 @@ from flax_profiling._job.log.runs import find_runs
 from flax_profiling._job.metrics import final_values, last_loss, last_value, recent_rows
 from flax_profiling._job.sweep import Row
 from flax_profiling._storage.backends import open_store
+from flax_profiling._storage.files import map_files
 from flax_profiling._storage.store import Store
 
 # A job with no running totals must be read whole for its goodput. This much is, over all jobs.
@@ -49,10 +49,9 @@ def read_jobs(
         raise ValueError("--descending needs something to sort by. Add --sort TAG.")
     wanted = bool(options.metric or options.sort)
     stores = [store, *others]
-    with ThreadPoolExecutor(16 if store.remote else 1) as pool:
-        urls = (posixpath.join(each.url, folder) for each in stores for folder in each.folders())
-        jobs = [job for job in pool.map(lambda url: _look(url, wanted), urls) if job]
-        list(pool.map(_add_goodput, _affordable(jobs)))
+    urls = (posixpath.join(each.url, folder) for each in stores for folder in each.folders())
+    jobs = [job for job in map_files(lambda url: _look(url, wanted), urls, store.remote) if job]
+    list(map_files(_add_goodput, _affordable(jobs), store.remote))
     if not jobs:
         if job := enclosing_job(store):
             pointer = f"Use `summary {job}`, or `list {posixpath.dirname(job)}`."

@@ -5,10 +5,11 @@ import time
 from typing import Any, NamedTuple
 
 from flax_profiling._job import phrases
+from flax_profiling._job.attempt import mean_phases
 from flax_profiling._job.follow import Follower
 from flax_profiling._job.log.layout import loss_key
-from flax_profiling._job.table import duration
-from flax_profiling._job.timeline import PHASES, TimedStep, phase_sums
+from flax_profiling._job.table import duration, shares
+from flax_profiling._job.timeline import TimedStep
 from flax_profiling._report.processes import Process
 
 # The pace is that of the steps of this last stretch, or of the last few if they are long.
@@ -61,10 +62,8 @@ class State(NamedTuple):
     @property
     def time_shares(self) -> str:
         goodput = self.summary["goodput"]
-        wall, seconds = goodput["wall_seconds"], goodput["seconds"]
-        names = sorted(seconds, key=lambda name: (name != "productive", -seconds[name]))[:5]
-        shares = [f"{seconds[k] / wall:.0%} {k}" for k in names if seconds[k] > 0.005 * wall]
-        return f"of {duration(wall)}: {', '.join(shares)}" if shares else ""
+        parts = [f"{part:.0%} {name}" for name, _, part in shares(goodput)[:5] if part > 0.005]
+        return f"of {duration(goodput['wall_seconds'])}: {', '.join(parts)}" if parts else ""
 
     @property
     def findings(self) -> list[dict[str, Any]]:
@@ -83,8 +82,7 @@ def state_of(follower: Follower, summary: dict[str, Any], processes: list[Proces
     steps, running = list(follower.steps), summary["status"] == "running"
     latest = [step for step in steps if step.time > steps[-1].time - _PACE_SECONDS]
     latest = max(latest, steps[-_PACE_STEPS:], key=len)
-    count = sum(step.updates for step in latest) or 1
-    phases = {k: v / count for k, v in zip(PHASES, phase_sums(latest), strict=True)}
+    phases = mean_phases(latest)
     max_steps = follower.manifest.get("max_steps")
     max_steps = max_steps if isinstance(max_steps, int) and max_steps > 0 else None
     left = max(0, max_steps - summary["step"]) if max_steps and running else 0

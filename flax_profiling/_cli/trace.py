@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from flax_profiling._cli.output import print_json, say, section
+from flax_profiling._common.text import listed
 from flax_profiling._job import notes
 from flax_profiling._job.job import load_job
 from flax_profiling._job.log import layout
 from flax_profiling._job.phrases import op_origin
-from flax_profiling._job.summary import read_notes
-from flax_profiling._job.table import counted, duration, shorten
+from flax_profiling._job.table import counted, microseconds, shorten
 from flax_profiling._profile.trace import MAX_TRACE_BYTES, TraceError, summarize_trace
 from flax_profiling._storage.backends import open_store
 from flax_profiling._storage.store import Store
@@ -57,7 +57,7 @@ def _find(path: str, step: int | None) -> list[str]:
 
 
 def _capture_of(step: int, store: Store) -> list[str]:
-    captures = notes.captures(read_notes(store), store.url)
+    captures = notes.captures(notes.Notes(store).read(), store.url)
     for capture in reversed(captures):
         if capture["first_step"] <= step <= capture["last_step"]:
             return list(capture["files"])
@@ -85,7 +85,7 @@ def _as_given(text: str, copies: dict[str, Path]) -> str:
 
 
 def _print(summary: dict[str, Any], files: list[str]) -> None:
-    say(files[0] + (f" and {len(files) - 1} more" if len(files) > 1 else ""))
+    say(listed(files, 1))
     steps = summary["steps"]
     devices = counted(summary["devices"], f"{summary['platform'].upper()} device")
     say(devices + (f", steps {steps[0]}-{steps[-1]}" if steps else ""))
@@ -94,22 +94,23 @@ def _print(summary: dict[str, Any], files: list[str]) -> None:
     split = summary["split_us"]
     total = sum(split.values()) or 1
     rows: list[tuple[object, ...]] = [
-        (name, _time(value), f"{value / total:.1%}") for name, value in split.items()
+        (name, microseconds(value), f"{value / total:.1%}") for name, value in split.items()
     ]
     section("Device time", ("", "time", "share"), rows, "<>>")
     rows = [
-        (_time(op["total_us"]), op["count"], shorten(op["name"], 60), shorten(op_origin(op), 60))
+        (
+            microseconds(op["total_us"]),
+            op["count"],
+            shorten(op["name"], 60),
+            shorten(op_origin(op), 60),
+        )
         for op in summary["ops"][:_MAX_ROWS]
     ]
     section("Top ops, by self time", ("time", "count", "op", "module"), rows, ">><<")
     times = ("total_us", "forward_us", "backward_us")
     rows = [
-        (*(_time(row[key]) for key in times), shorten(row["path"], 80))
+        (*(microseconds(row[key]) for key in times), shorten(row["path"], 80))
         for row in summary["modules"][:_MAX_ROWS]
     ]
     title = "Top modules, each without its submodules"
     section(title, ("own time", "forward", "backward", "module"), rows, ">>><")
-
-
-def _time(microseconds: float) -> str:
-    return duration(microseconds / 1e6)

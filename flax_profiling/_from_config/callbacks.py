@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-
 from flax_profiling._checkpoint.callback import CheckpointCallback
 from flax_profiling._common import checks
 from flax_profiling._diagnosis.callback import HealthCallback
 from flax_profiling._from_config.evaluate import ConfiguredEval
-from flax_profiling._from_config.keys import Keys
+from flax_profiling._from_config.keys import Keys, plain
 from flax_profiling._from_config.unused import warn_of_unused
 from flax_profiling._metrics.goodput import GoodputCallback
 from flax_profiling._metrics.metrics import MetricsCallback
@@ -180,12 +179,8 @@ def _keep(keys: Keys) -> int | None:
     if any(keys.differs(f"checkpoint_todelete_{to}", None) for to in ("subdir", "full_path")):
         return None
     key = "max_num_checkpoints_to_keep"
-    value = keys.given(key, 3)
-    if isinstance(value, str):
-        # YAML reads MaxText's `None` as text, and its command line then gives a number as text.
-        text = value.strip().lower()
-        value = None if text in ("none", "null", "") else int(text) if text.isdecimal() else value
-    return checks.optional_whole(key, value, 1)
+    # YAML reads MaxText's `None` as text, and its command line then gives a number as text.
+    return checks.optional_whole(key, plain(keys.given(key, 3)), 1)
 
 
 def _goodput(keys: Keys) -> Callback | None:

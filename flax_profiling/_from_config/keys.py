@@ -44,14 +44,14 @@ class Keys:
         return max(0, self.whole(key, default, -1)) or None
 
     def differs(self, key: str, default: Any) -> bool:
-        return bool(_plain(self.get(key, default)) != _plain(default))
+        return bool(plain(self.get(key, default)) != plain(default))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """YAML, a command line and MaxText's config object spell one value in several ways."""
     value = getattr(value, "value", value)  # Of an enum.
     if isinstance(value, list | tuple):
-        return list(map(_plain, value)) or None
+        return list(map(plain, value)) or None
     if not isinstance(value, str):
         return value
     words = {"": None, "none": None, "null": None, "true": True, "false": False}

@@ -183,3 +183,9 @@ def surviving(steps: list[TimedStep], limit: float) -> list[TimedStep]:
     if kept and (beyond := kept[-1].step - limit) > 0:
         kept[-1] = kept[-1]._replace(step=int(limit), updates=kept[-1].updates - int(beyond))
     return kept
+
+
+def mean_phases(steps: Sequence[TimedStep]) -> dict[str, float]:
+    """The seconds that an update spent in each."""
+    columns = Columns(steps)
+    return {k: v / (columns.count or 1) for k, v in zip(PHASES, columns.phase_sums, strict=True)}

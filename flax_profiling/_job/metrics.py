@@ -1,7 +1,6 @@
 """The stored scalars of a process, without those that a rollback replaced."""
 
 import math
-import statistics
 from collections.abc import Iterator
 
 from flax_profiling._job.history import sources
@@ -84,11 +83,6 @@ def last_loss(rows: list[tuple[int, dict[str, float]]]) -> float | None:
 
 def last_value(rows: list[tuple[int, dict[str, float]]], key: str) -> float | None:
     return next((scalars[key] for _, scalars in reversed(rows) if key in scalars), None)
-
-
-def median_value(rows: list[tuple[int, dict[str, float]]], key: str) -> float | None:
-    values = [scalars[key] for _, scalars in rows if math.isfinite(scalars.get(key, math.nan))]
-    return statistics.median(values) if values else None
 
 
 def mean_rate(

@@ -66,15 +66,13 @@ def _is_older(note: Event, other: Event | None) -> bool:
 
 
 def findings(notes: Iterable[Event]) -> list[dict[str, Any]]:
-    """One entry for each finding, the costliest first. A later record updates an earlier one."""
-    latest = {
-        _identity(note): {k: v for k, v in note.items() if k not in ("type", "key")}
-        for note in filter(_is_finding, notes)
-    }
+    """One entry for each finding that `Notes` has read, the costliest first."""
     merged: dict[object, dict[str, Any]] = {}
-    for identity, finding in latest.items():
-        if finding.get("withdrawn") is True:
+    for note in filter(_is_finding, notes):
+        if note.get("withdrawn") is True:
             continue
+        finding = {k: v for k, v in note.items() if k not in ("type", "key")}
+        identity = _identity(note)
         if finding["kind"] in _SEEN_BY_ALL:
             identity = repr([finding.get(key) for key in ("attempt", "kind", "step", "message")])
         first = merged.setdefault(identity, finding)

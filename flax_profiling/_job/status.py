@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from flax_profiling._common.proc import stat_fields
+import psutil
 
 # Covers the heartbeat, the delay of an upload, and some skew between clocks.
 RECENT_SECONDS = 120.0
@@ -30,5 +30,7 @@ def unended_status(manifest: dict[str, Any], last_record: float) -> str:
 
 
 def _alive(pid: object) -> bool:
-    fields = stat_fields(pid)
-    return bool(fields) and fields[0] != "Z"
+    try:
+        return isinstance(pid, int) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except (psutil.Error, ValueError):
+        return False

@@ -9,12 +9,11 @@ from flax_profiling._job.history import current, read_attempts, status_of
 from flax_profiling._job.log.checkpoints import stored_checkpoints
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.log.reader import RunLog
-from flax_profiling._storage.store import Store
 
 
 def summarize(log: RunLog, runs: list[str]) -> dict[str, Any]:
     manifest = log.manifest(log.attempts[-1])
-    return summary_of(log, runs, manifest, read_attempts(log), read_notes(log.store))
+    return summary_of(log, runs, manifest, read_attempts(log), notes.Notes(log.store).read())
 
 
 def summary_of(
@@ -54,10 +53,6 @@ def summary_of(
         "captures": notes.captures(all_notes, log.store.url),
         "findings": notes.findings(all_notes),
     }
-
-
-def read_notes(store: Store) -> list[Event]:
-    return notes.Notes(store).read()
 
 
 def _describe(attempt: Attempt, following: Attempt | None) -> dict[str, Any]:

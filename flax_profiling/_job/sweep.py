@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from flax_profiling._common.text import listed
 from flax_profiling._job.phrases import setting
 from flax_profiling._job.table import duration, shorten
 
@@ -106,6 +107,5 @@ def unknown(what: str, name: str, known: Collection[str]) -> ValueError:
     if near:
         hint = f"The nearest {'is' if len(near) == 1 else 'are'} {', '.join(near)}."
     else:
-        more = f" and {len(known) - 10} more" if len(known) > 10 else ""
-        hint = f"There are: {', '.join(sorted(known)[:10]) or 'none'}{more}."
+        hint = f"There are: {listed(sorted(known), 10) or 'none'}."
     return ValueError(f"No job has the {what} {name!r}. {hint}")

@@ -13,6 +13,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 0.999 else f"{seconds * 1e3:.3g} ms"
 
 
+def microseconds(count: float) -> str:
+    return duration(count / 1e6)
+
+
 def byte_size(count: float) -> str:
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= 0.9995 * size:
@@ -49,12 +53,15 @@ def _width(text: str) -> int:
     return cell_len(text)
 
 
-def goodput_table(goodput: Mapping[str, Any]) -> str:
+def shares(goodput: Mapping[str, Any]) -> list[tuple[str, float, float]]:
+    """Each category that took any time, with its seconds and its share. Productive comes first."""
     wall = goodput["wall_seconds"]
+    rows = [(name, value, value / wall) for name, value in goodput["seconds"].items() if value > 0]
+    return sorted(rows, key=lambda row: (row[0] != "productive", -row[1]))
+
+
+def goodput_table(goodput: Mapping[str, Any]) -> str:
     lost = f", {goodput['lost_steps']} steps done again" if goodput["lost_steps"] else ""
-    rows = [(printable(name), value) for name, value in goodput["seconds"].items() if value > 0]
-    width = max((len(name) for name, _ in rows), default=0)
-    lines = [f"Goodput {goodput['fraction']:.1%} of {duration(wall)}{lost}"]
-    for name, value in sorted(rows, key=lambda row: (row[0] != "productive", -row[1])):
-        lines.append(f"  {name:<{width}}  {duration(value):>9}  {value / wall:6.1%}")
-    return "\n".join(lines)
+    title = f"Goodput {goodput['fraction']:.1%} of {duration(goodput['wall_seconds'])}{lost}"
+    rows = [(name, f"{duration(v):>9}", f"{share:6.1%}") for name, v, share in shares(goodput)]
+    return f"{title}\n{columns(rows, '<>>')}".rstrip()

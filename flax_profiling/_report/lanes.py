@@ -60,7 +60,6 @@ class Lane:
     resolution: float
     cells: list[Cell] = field(default_factory=list)
     checkpoints: list[int] = field(default_factory=list)
-    step_time: Curve = field(default_factory=Curve)
     interval: Curve = field(default_factory=Curve)
     phases: PhaseCurve = field(default_factory=PhaseCurve)
 
@@ -93,21 +92,19 @@ def draw_lane(log: RunLog, slots: list[Slot], lanes: int) -> Lane:
     lane = Lane(sum(slot.end - slot.start for slot in slots) / cells)
     files = log.files("events")
     size, found = stretch_size(files), {source.number: source for source in sources(log, files)}
-    step_times: list[tuple[int, float]] = []
     intervals: list[tuple[int, float]] = []
     for slot in slots:
         if source := found.get(slot.attempt):
             source.limit = slot.last_kept_step
-            for stretch in _draw_attempt(lane, read_stretches(log, source, size, True), slot):
-                step_times += stretch.step_times
-                intervals += stretch.intervals
-    for curve, points in ((lane.step_time, step_times), (lane.interval, intervals)):
-        curve.add([step for step, _ in points], [seconds for _, seconds in points], size)
+            intervals += _draw_attempt(lane, read_stretches(log, source, size, True), slot)
+    lane.interval.add([step for step, _ in intervals], [seconds for _, seconds in intervals], size)
     return lane
 
 
-def _draw_attempt(lane: Lane, stretches: Iterable[Stretch], slot: Slot) -> Iterator[Stretch]:
-    """Yields each stretch once it is drawn."""
+def _draw_attempt(
+    lane: Lane, stretches: Iterable[Stretch], slot: Slot
+) -> Iterator[tuple[int, float]]:
+    """Yields the extreme intervals of each stretch once it is drawn."""
     shift, reached = None, slot.start
     for stretch in stretches:
         for start, end, seconds in stretch.cells:
@@ -122,6 +119,6 @@ def _draw_attempt(lane: Lane, stretches: Iterable[Stretch], slot: Slot) -> Itera
         lane.checkpoints += stretch.checkpoints
         if stretch.steps:
             lane.phases.add(stretch.last_step, reached, stretch.steps, stretch.phases)
-        yield stretch
+        yield from stretch.intervals
     if shift is not None and slot.next_start > max(slot.end, reached):
         lane.paint(reached, slot.next_start, {"downtime": slot.next_start - reached})

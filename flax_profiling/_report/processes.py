@@ -1,14 +1,15 @@
 """Compares a job's processes over their latest steps, and picks those that the timeline shows."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from flax_profiling._job.attempt import mean_phases
 from flax_profiling._job.history import unread_bytes
 from flax_profiling._job.log import layout
 from flax_profiling._job.log.reader import RunLog
-from flax_profiling._job.timeline import PHASES, phase_sums, timed_steps
+from flax_profiling._job.timeline import timed_steps
+from flax_profiling._storage.files import map_files
 from flax_profiling._storage.store import Store
 
 _MAX_LANES = 16
@@ -43,8 +44,8 @@ def read_processes(
     """Given the result of an earlier call, it compares the steps since then."""
     unended = "running" if summary["status"] == "running" else "lost"
     known = {process.log.run: process for process in before}
-    with ThreadPoolExecutor(16 if store.remote else 1) as pool:
-        return list(pool.map(lambda run: _read(RunLog(store, run), unended, known.get(run)), runs))
+    read = map_files(lambda r: _read(RunLog(store, r), unended, known.get(r)), runs, store.remote)
+    return list(read)
 
 
 def _read(log: RunLog, unended: str, known: Process | None) -> Process:
@@ -62,8 +63,7 @@ def _read(log: RunLog, unended: str, known: Process | None) -> Process:
             ends = [e.get("status") for e in events if e["type"] == "attempt_end"]
             process.status = str(ends[-1]) if ends else unended
         if steps := timed_steps(events):
-            count = sum(step.updates for step in steps)
-            means = {k: v / count for k, v in zip(PHASES, phase_sums(steps), strict=True)}
+            means = mean_phases(steps)
             process.last_step, process.interval_seconds = steps[-1].step, sum(means.values())
             process.loader_seconds, process.between_seconds = means["data"], means["between_steps"]
             if latest and len(steps) >= _ENOUGH_STEPS:

@@ -11,7 +11,7 @@ from flax_profiling._job.log.checkpoints import read_record
 from flax_profiling._job.log.reader import RunLog
 from flax_profiling._job.metrics import last_loss, mean_rate, recent_rows
 from flax_profiling._job.summary import summarize
-from flax_profiling._job.table import duration
+from flax_profiling._job.table import duration, shares
 from flax_profiling._job.timeline import timed_steps
 from flax_profiling._report.charts import chart_data, style_of
 from flax_profiling._report.media import read_media
@@ -60,15 +60,13 @@ def render_compact(log: RunLog, runs: list[str]) -> str:
 
 def _overview(log: RunLog, runs: list[str]) -> dict[str, Any]:
     summary = summarize(log, runs)
-    seconds, words = summary["goodput"]["seconds"], verdict(summary)
-    names = sorted(filter(seconds.get, seconds), key=lambda k: (k != "productive", -seconds[k]))
-    wall = summary["goodput"]["wall_seconds"]
+    words = verdict(summary)
     return {
         "summary": summary,
         "verdict": words,
         "tone": _TONES[words.tone],
         "tiles": _tiles(log, summary),
-        "breakdown": [(k, seconds[k], seconds[k] / wall, COLOURS[style_of(k)]) for k in names],
+        "breakdown": [(*row, COLOURS[style_of(row[0])]) for row in shares(summary["goodput"])],
     }
 
 

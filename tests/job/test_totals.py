@@ -118,7 +118,7 @@ def everything(job):
         for name in ("median", "p95")
     ]
     lane = draw_lane(log, slots_of(told["history"]), 1)
-    curves = {**metric_curves(log)[0], "time": lane.step_time, "interval": lane.interval}
+    curves = {**metric_curves(log)[0], "interval": lane.interval}
     extremes = {}
     for key, curve in curves.items():
         values = curve.points()["y"]

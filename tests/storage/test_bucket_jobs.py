@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._job.summary import read_notes
 from flax_profiling._storage.backends import open_workspace
 from flax_profiling._storage.bucket import store as bucket_module
 from flax_profiling._storage.bucket import uploader
@@ -151,7 +150,7 @@ def test_a_failure_first_seen_at_shutdown_is_logged_and_stored(bucket, monkeypat
     assert "large.bin" in warning and "deadline" in warning
     assert len(list(bucket.staging.rglob("large.bin"))) == 1
     # The finding has a fraction of a second to get through, or else waits on the disk.
-    notes = read_notes(open_workspace(result.directory, "job-0").store)
+    notes = Notes(open_workspace(result.directory, "job-0").store).read()
     assert ["large.bin" in n["message"] for n in notes if n["type"] == "finding"] == [True]
 
 
