@@ -5,9 +5,9 @@ import shlex
 
 from flax_profiling._cli.output import say
 from flax_profiling._job.job import load_job
-from flax_profiling._job.latest import latest_status
 from flax_profiling._job.log.reader import RunLog
 from flax_profiling._job.log.requests import request_capture
+from flax_profiling._job.status import latest_status
 from flax_profiling._job.table import counted
 
 

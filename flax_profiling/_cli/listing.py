@@ -1,14 +1,38 @@
-"""`flax-profiling list`."""
+"""`flax-profiling list`, which reads a folder of jobs as fast for long jobs as for short ones."""
 
 import argparse
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from flax_profiling._cli.jobs import read_jobs
 from flax_profiling._cli.output import print_json, say
+from flax_profiling._common.errors import NotAJobError, describe
+from flax_profiling._job import goodput, history, sweep
+from flax_profiling._job.compare import flatten
+from flax_profiling._job.job import enclosing_job
+from flax_profiling._job.log.reader import RunLog
+from flax_profiling._job.log.runs import find_runs
+from flax_profiling._job.metrics import final_values, last_loss, last_value, recent_rows
+from flax_profiling._job.status import latest_status
 from flax_profiling._job.sweep import Row, columns_of
 from flax_profiling._job.table import columns, counted
 from flax_profiling._storage.backends import open_store
+from flax_profiling._storage.store import Store, map_files
 
 _MAX_CONFIG_COLUMNS = 6
+
+# A job with no running totals must be read whole for its goodput. This much is, over all jobs.
+_RAW_BYTES = 20_000_000
+_FIGURES = (
+    "step",
+    "attempts",
+    "processes",
+    "loss",
+    "step_time_seconds",
+    "step_interval_seconds",
+    "goodput",
+    "updated",
+)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -36,3 +60,105 @@ def _print(rows: list[Row], sort: str | None) -> None:
         say(f"The config differs in {counted(left_out, 'more key')}; --json has all.")
     if any(row["goodput"] is None and "error" not in row for row in rows):
         say("A long job shows its goodput here if it has a GoodputCallback; `summary` always does.")
+
+
+@dataclass
+class _Job:
+    row: Row
+    log: RunLog | None = None
+    unread_bytes: int = 0
+    # The last value of each metric; of all metrics only if some were asked for.
+    values: dict[str, float] = field(default_factory=dict)
+
+
+def read_jobs(
+    store: Store, options: argparse.Namespace, *others: Store
+) -> tuple[list[Row], dict[str, RunLog]]:
+    """The rows in the order asked for, and the log of each readable job by its name."""
+    if options.descending and not options.sort:
+        raise ValueError("--descending needs something to sort by. Add --sort TAG.")
+    wanted = bool(options.metric or options.sort)
+    stores = [store, *others]
+    urls = (posixpath.join(each.url, folder) for each in stores for folder in each.folders())
+    jobs = [job for job in map_files(lambda url: _look(url, wanted), urls, store.remote) if job]
+    list(map_files(_add_goodput, _affordable(jobs), store.remote))
+    if not jobs:
+        if job := enclosing_job(store):
+            pointer = f"Use `summary {job}`, or `list {posixpath.dirname(job)}`."
+            raise NotAJobError(f"{store.url} is one job, not a folder of jobs. {pointer}")
+        where = " with ".join(each.url for each in stores)
+        raise NotAJobError(f"{where} holds no job. Give the output_dir of a job that has run.")
+    logs = {job.row["name"]: job.log for job in jobs if job.log}
+    return _arrange(jobs, options), logs
+
+
+def holds_jobs(store: Store) -> bool:
+    """Whether this is a folder of jobs, and not a job or a part of one."""
+    urls = (posixpath.join(store.url, folder) for folder in store.folders())
+    return not enclosing_job(store) and any(find_runs(open_store(url)) for url in urls)
+
+
+def _arrange(jobs: list[_Job], options: argparse.Namespace) -> list[Row]:
+    known = {tag for job in jobs for tag in job.values}
+    for tag in options.metric:
+        if tag not in known:
+            raise sweep.unknown("metric", tag, known)
+    tags = [tag for tag in (*options.metric, options.sort) if tag in known]
+    for job in jobs:
+        job.row["metrics"] = {tag: job.values.get(tag) for tag in tags}
+    rows = sorted((job.row for job in jobs), key=lambda row: (row["group"], row["updated"] or 0))
+    if options.sort:
+        columns = sweep.columns_of(rows)
+        if (column := sweep.column_named(options.sort, columns)) is None:
+            names = known | {column.title for column in columns}
+            raise sweep.unknown("metric, config key or column", options.sort, names)
+        rows = sweep.sort_rows(rows, column, options.descending)
+    sweep.keep_differences(rows)
+    return rows
+
+
+def _look(url: str, with_values: bool) -> _Job | None:
+    folder = posixpath.basename(url)
+    row: Row = {"name": folder, "group": folder, "directory": url, "status": "unreadable"}
+    row |= {**dict.fromkeys(_FIGURES), "metrics": {}, "config": {}}
+    try:
+        if (found := find_runs(open_store(url))) is None:
+            return None
+        log, runs = found
+        now, recent = latest_status(log), recent_rows(log)
+        job = _Job(row, log, history.unread_bytes(log), final_values(log) if with_values else {})
+    except Exception as error:  # One bad folder must not hide the others.
+        return _Job({**row, "error": describe(error)})
+    published = last_value(recent, "goodput/goodput")
+    row.update(
+        group=str(now.manifest.get("group", folder)),
+        status=now.status,
+        step=now.step,
+        attempts=len(log.attempts),
+        processes=len(runs),
+        loss=last_loss(recent),
+        step_time_seconds=now.step_seconds,
+        step_interval_seconds=now.interval_seconds,
+        goodput=None if published is None else published / 100,
+        updated=now.updated,
+        config=dict(flatten(now.manifest.get("config"), "config")),
+    )
+    return job
+
+
+def _affordable(jobs: list[_Job]) -> Iterator[tuple[Row, RunLog]]:
+    """The cheapest jobs, and first of all those that published no goodput."""
+    left = _RAW_BYTES
+    for job in sorted(jobs, key=lambda job: (job.row["goodput"] is not None, job.unread_bytes)):
+        if job.log and job.unread_bytes <= left:
+            left -= job.unread_bytes
+            yield job.row, job.log
+
+
+def _add_goodput(job: tuple[Row, RunLog]) -> None:
+    row, log = job
+    try:
+        seconds = goodput.total_seconds(history.read_attempts(log))
+        row["goodput"] = goodput.goodput(seconds, 0)["fraction"]
+    except Exception as error:
+        row["error"] = describe(error)

@@ -4,7 +4,7 @@ import argparse
 import os
 import posixpath
 
-from flax_profiling._cli.jobs import holds_jobs, read_jobs
+from flax_profiling._cli.listing import holds_jobs, read_jobs
 from flax_profiling._cli.output import say
 from flax_profiling._job.job import load_job
 from flax_profiling._report.render import render_page

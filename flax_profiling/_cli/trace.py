@@ -9,10 +9,10 @@ from typing import Any
 
 from flax_profiling._cli.output import print_json, say, section
 from flax_profiling._common.text import listed
-from flax_profiling._job import notes
 from flax_profiling._job.job import load_job
 from flax_profiling._job.log import layout
 from flax_profiling._job.phrases import op_origin
+from flax_profiling._job.summary import Notes, captures
 from flax_profiling._job.table import counted, microseconds, shorten
 from flax_profiling._profile.trace import MAX_TRACE_BYTES, TraceError, summarize_trace
 from flax_profiling._storage.backends import open_store
@@ -57,11 +57,11 @@ def _find(path: str, step: int | None) -> list[str]:
 
 
 def _capture_of(step: int, store: Store) -> list[str]:
-    captures = notes.captures(notes.Notes(store).read(), store.url)
-    for capture in reversed(captures):
+    found = captures(Notes(store).read(), store.url)
+    for capture in reversed(found):
         if capture["first_step"] <= step <= capture["last_step"]:
             return list(capture["files"])
-    windows = ", ".join(f"{c['first_step']}-{c['last_step']}" for c in captures[-10:])
+    windows = ", ".join(f"{c['first_step']}-{c['last_step']}" for c in found[-10:])
     raise TraceError(f"{store.url} has no capture of step {step}. It has: {windows or 'none'}.")
 
 

@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 
-from flax_profiling._cli.jobs import holds_jobs
+from flax_profiling._cli.listing import holds_jobs
 from flax_profiling._cli.output import say
 from flax_profiling._job.job import load_job
 from flax_profiling._storage.backends import open_store

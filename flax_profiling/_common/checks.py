@@ -1,9 +1,11 @@
-"""Checks of options, with messages that name the mistake and the fix."""
+"""Checks of options and of optional extras, with messages that name the mistake and the fix."""
 
+import importlib
 import math
 import numbers
 import operator
 from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 from flax_profiling._common.text import printable
@@ -75,3 +77,16 @@ def job_name(value: Any) -> str:
             "character, and put parent folders in output_dir."
         )
     return name
+
+
+def require(module_name: str, extra: str, user: str) -> ModuleType:
+    """The module, or an ImportError that tells how to install `extra` for `user`."""
+    try:
+        return importlib.import_module(module_name)
+    except ImportError as error:
+        raise ImportError(
+            f"{user} needs the {extra!r} extra, but {module_name} cannot be imported ({error}). "
+            f"In a clone of flax_profiling run: pip install '.[{extra}]'. With its git URL: "
+            f"pip install 'flax-profiling[{extra}] @ git+URL'.",
+            name=module_name,
+        ) from error

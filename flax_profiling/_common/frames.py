@@ -1,26 +1,47 @@
 """Reads the frames of threads that are running, and tells the user's among them.
 
 If such a read is interrupted, a thread that starts or ends hangs the process, and a return from
-the frame being read crashes it.
+the frame being read crashes it. The GIL prevents that from Python 3.12. Python 3.11 may collect
+garbage wherever C code makes an object, and JAX's callback for collections then lets other threads
+run.
 """
 
 import contextlib
 import ctypes
 import functools
+import gc
 import inspect
 import operator
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from flax_profiling._common.uninterrupted import uninterrupted
+T = TypeVar("T")
+
+_COLLECTS_INSIDE_CALLS = sys.version_info < (3, 12)
 
 # Like the standard library, these are not the user's code.
 _LIBRARIES = ("flax_profiling", "jax", "jaxlib", "flax", "optax", "equinox", "numpy", "grain")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+def uninterrupted(builtin: Callable[..., T], *arguments: Any) -> T:
+    """`builtin`, and any iterator that it consumes, must run no Python code."""
+    if not (_COLLECTS_INSIDE_CALLS and gc.isenabled()):
+        return builtin(*arguments)
+    calls: Any = gc.isenabled, gc.disable, functools.partial(builtin, *arguments), gc.enable
+    try:
+        # All in C, so that no other thread, and no fork, ever finds the collector off.
+        was_enabled, _, result, _ = map(operator.call, calls)
+    except BaseException:
+        gc.enable()
+        raise
+    if not was_enabled:  # Another thread switched it off since the first check.
+        gc.disable()
+    return cast(T, result)
 
 
 class _InterpreterFrame(ctypes.Structure):

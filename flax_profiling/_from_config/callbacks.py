@@ -1,15 +1,16 @@
 """The callbacks that MaxText's keys ask for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 import jax
 from flax_profiling._checkpoint.callback import CheckpointCallback
 from flax_profiling._common import checks
 from flax_profiling._diagnosis.callback import HealthCallback
-from flax_profiling._from_config.evaluate import ConfiguredEval
-from flax_profiling._from_config.keys import Keys, plain
-from flax_profiling._from_config.unused import warn_of_unused
+from flax_profiling._from_config.keys import Keys, plain, warn_of_unused
+from flax_profiling._metrics.evaluate import EvalCallback
 from flax_profiling._metrics.goodput import GoodputCallback
 from flax_profiling._metrics.metrics import MetricsCallback
 from flax_profiling._metrics.progress import ProgressCallback
@@ -20,13 +21,16 @@ from flax_profiling._metrics.sinks.tensorboard import TensorBoardSink
 from flax_profiling._metrics.sinks.wandb import WandbSink
 from flax_profiling._profile.callback import ProfileCallback
 from flax_profiling._profile.delivery import Reporter
-from flax_profiling._run.callback import Callback
+from flax_profiling._run.callback import Callback, Step
+from flax_profiling._run.run import Run
 
 _TPU_COUNTS = {
     "tpu_num_chips_to_profile_per_task": 1,
     "tpu_num_sparse_core_tiles_to_trace": 1,
     "tpu_num_sparse_cores_to_trace": 2,
 }
+
+_LOSSES = ("loss", "eval/loss", "avg_loss", "eval/avg_loss")
 
 
 def callbacks_from_config(
@@ -189,3 +193,35 @@ def _goodput(keys: Keys) -> Callback | None:
         return None
     key = "goodput_upload_interval_seconds"
     return GoodputCallback(upload_interval_seconds=checks.positive(key, keys.get(key, 30)))
+
+
+class ConfiguredEval(EvalCallback):
+    def __init__(
+        self, eval_fn: Callable[[Any], Any], *, every: int, after_step: int, target: float | None
+    ) -> None:
+        super().__init__(self._evaluate if target else eval_fn, every=every)
+        self._given = eval_fn
+        self.after_step = after_step
+        self.target = target
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        self._run = run
+        if step.number > self.after_step:
+            super().on_step_end(run, step)
+
+    def _evaluate(self, state: Any) -> Any:
+        metrics = loss = self._given(state)
+        if isinstance(metrics, Mapping):
+            loss = next((metrics[name] for name in _LOSSES if name in metrics), None)
+        if not (isinstance(loss, int | float) or hasattr(loss, "shape")):
+            self._run.report_finding(
+                "bad_metric",
+                "target_eval_loss cannot stop the job, because eval_fn returned no loss.",
+                advice="Return the loss, or a dict that has 'loss' or 'avg_loss'.",
+            )
+        elif self.target and np.mean(np.asarray(loss)) <= self.target:
+            self._run.request_stop("target_eval_loss")
+        return metrics
+
+    def __repr__(self) -> str:
+        return f"EvalCallback(eval_fn={self._given!r}, every={self.every})"

@@ -12,8 +12,7 @@ import jax.extend.backend
 import numpy as np
 
 import jax
-from flax_profiling._common.frames import is_users
-from flax_profiling._common.uninterrupted import uninterrupted
+from flax_profiling._common.frames import is_users, uninterrupted
 from flax_profiling._diagnosis.finding import Line
 
 _NEWEST_ARRAYS = 32

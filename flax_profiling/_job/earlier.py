@@ -7,13 +7,13 @@ import contextlib
 import math
 from typing import Any, NamedTuple
 
-from flax_profiling._common.child import call_in_child
+from flax_profiling._common.processes import call_in_child
 from flax_profiling._job import goodput
 from flax_profiling._job.history import read_attempt, sources
 from flax_profiling._job.log import layout, totals
 from flax_profiling._job.log.reader import RunLog
 from flax_profiling._storage.backends import open_workspace
-from flax_profiling._storage.files import StoredFile, map_files
+from flax_profiling._storage.store import StoredFile, map_files
 from flax_profiling._storage.workspace import Workspace
 
 _STREAM = "totals-earlier"

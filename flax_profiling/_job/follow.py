@@ -6,15 +6,12 @@ from typing import Any
 
 from flax_profiling._common.errors import NotAJobError
 from flax_profiling._job.attempt import Attempt
-from flax_profiling._job.history import read_attempts, read_on
+from flax_profiling._job.history import LossWatch, read_attempts, read_on
 from flax_profiling._job.log.reader import RunLog, rows_of
 from flax_profiling._job.log.runs import find_runs
-from flax_profiling._job.nonfinite import LossWatch
-from flax_profiling._job.notes import Notes
-from flax_profiling._job.summary import summary_of
+from flax_profiling._job.summary import Notes, summary_of
 from flax_profiling._job.timeline import TimedStep, timed_steps
-from flax_profiling._storage.files import StoredFile
-from flax_profiling._storage.store import Store
+from flax_profiling._storage.store import Store, StoredFile
 
 _RECENT = 1000
 _TAIL_BYTES = 1 << 18

@@ -1,4 +1,4 @@
-"""Adds a job's attempts up into goodput, with lost work and downtime."""
+"""Adds a job's attempts up into goodput, and finds the checkpoint interval that wastes least."""
 
 import itertools
 import math
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from flax_profiling._job.attempt import Attempt
+from flax_profiling._job.table import counted, duration
 
 CATEGORIES = (
     "productive",
@@ -23,6 +24,8 @@ CATEGORIES = (
 )
 # After these the job is not waiting to run, so the time until the next start is not its own.
 _DELIBERATE_ENDS = ("finished", "interrupted")
+
+_MIN_FAILURES = 2
 
 
 def downtime(status: str | None, end: float, next_start: float) -> float:
@@ -65,3 +68,66 @@ def goodput(seconds: dict[str, float], lost_steps: int) -> dict[str, Any]:
         "lost_steps": lost_steps,
         "seconds": seconds,
     }
+
+
+def checkpoint_advice(
+    attempts: list[Attempt], ended: list[Attempt], seconds: dict[str, float]
+) -> dict[str, Any]:
+    """`seconds` are the job's, by category."""
+    saves = sum(attempt.saves for attempt in attempts)
+    failures = sum(map(_cost_work, ended))
+    # A crash also loses the waits between steps, and they too set how many steps fit in a minute.
+    work = sum(attempt.done.intervals for attempt in attempts)
+    advice: dict[str, Any] = {"saves": saves, "failures": failures, "interval_seconds": None}
+    if failures < _MIN_FAILURES or not (saves and work and seconds["checkpoint_save"]):
+        message = (
+            "There is too little history to recommend a checkpoint interval: that takes "
+            f"{_MIN_FAILURES} failures and a save, and the job has had {failures} and {saves}."
+        )
+        return {**advice, "message": message}
+    cost = seconds["checkpoint_save"] / saves
+    busy = work + seconds["checkpoint_save"]
+    between_failures = busy / failures
+    current = work / saves
+    best = _daly_interval(cost, between_failures)
+    ratio = _efficiency(current, cost, between_failures) / _efficiency(best, cost, between_failures)
+    wall = sum(seconds.values())
+    # The same steps would take less time, and everything else as long as it did.
+    gain = max(0.0, seconds["productive"] * (1 / (wall - busy * (1 - ratio)) - 1 / wall))
+    step_seconds = work / sum(attempt.done.steps for attempt in attempts)
+    steps, current_steps = (max(1, round(min(s / step_seconds, 1e15))) for s in (best, current))
+    return {
+        **advice,
+        "interval_seconds": best,
+        "interval_steps": steps,
+        "current_interval_seconds": current,
+        "current_interval_steps": current_steps,
+        "expected_gain": gain,
+        "message": (
+            f"Save every {duration(best)} ({counted(steps, 'step')}) in place of every "
+            f"{duration(current)} ({counted(current_steps, 'step')}), for "
+            f"about {100 * gain:.1f} points more goodput. A save blocks for {duration(cost)}, "
+            f"and the job fails once in {duration(between_failures)} of training."
+        ),
+    }
+
+
+def _cost_work(attempt: Attempt) -> bool:
+    """A preempted attempt saves on its way out, and saving more often cures no NaN."""
+    trained = attempt.start_step is not None and attempt.last_step > attempt.start_step
+    crashed = attempt.status in (None, "failed")
+    return trained and crashed and attempt.ending.get("stop_reason") != "nonfinite"
+
+
+def _daly_interval(cost: float, between_failures: float) -> float:
+    """Young's sqrt(2 * cost * between_failures), with Daly's terms for saves that are not cheap."""
+    share = cost / (2 * between_failures)
+    if share >= 1:
+        return between_failures
+    return math.sqrt(2 * cost * between_failures) * (1 + math.sqrt(share) / 3 + share / 9) - cost
+
+
+def _efficiency(interval: float, cost: float, between_failures: float) -> float:
+    """The share of training and saving time that is kept work, when failures come at random."""
+    exponent = min((interval + cost) / between_failures, 500.0)
+    return interval / (between_failures * math.expm1(exponent))

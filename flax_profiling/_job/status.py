@@ -1,14 +1,22 @@
-"""Whether an attempt with no end record is still running."""
+"""Whether a run is still going, and where it stands."""
 
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
+from flax_profiling._job.attempt import Attempt
+from flax_profiling._job.history import read_attempt, sources
+from flax_profiling._job.log.reader import RunLog
+
 # Covers the heartbeat, the delay of an upload, and some skew between clocks.
 RECENT_SECONDS = 120.0
+
+# Enough to hold a `clock` event, if the log has any.
+_RECENT_EVENTS = 1500
 
 
 def machine_id() -> str | None:
@@ -20,7 +28,26 @@ def machine_id() -> str | None:
         return None
 
 
-def unended_status(manifest: dict[str, Any], last_record: float) -> str:
+def current(attempts: Sequence[Attempt]) -> int:
+    """The index of the attempt whose status is the job's.
+
+    That is the last one, unless it was refused its start beside one that trained on.
+    """
+    index = len(attempts) - 1
+    while index > 0 and attempts[index].status is not None and attempts[index].start_step is None:
+        index -= 1
+    return index if attempts[index].end > attempts[-1].end else len(attempts) - 1
+
+
+def status_of(attempt: Attempt, log: RunLog, last_manifest: dict[str, Any]) -> str:
+    if attempt.status is not None:
+        return attempt.status
+    is_last = attempt.number == log.attempts[-1]
+    manifest = last_manifest if is_last else log.manifest(attempt.number)
+    return _unended_status(manifest, attempt.updated)
+
+
+def _unended_status(manifest: dict[str, Any], last_record: float) -> str:
     if time.time() - last_record > RECENT_SECONDS:
         return "lost"
     here = machine_id()
@@ -34,3 +61,48 @@ def _alive(pid: object) -> bool:
         return isinstance(pid, int) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except (psutil.Error, ValueError):
         return False
+
+
+class LatestStatus(NamedTuple):
+    manifest: dict[str, Any]
+    status: str
+    step: int
+    # Of the latest steps: the median step time, and the mean seconds of an update in each phase.
+    step_seconds: float | None
+    phases: dict[str, float]
+    updated: float | None
+
+    @property
+    def interval_seconds(self) -> float | None:
+        return sum(self.phases.values()) if self.phases else None
+
+
+def latest_status(log: RunLog) -> LatestStatus:
+    manifest = log.manifest(log.attempts[-1])
+    tails: list[Attempt] = []
+    for number in reversed(log.attempts):
+        if (tail := _tail(log, number)).has_events:
+            tails.insert(0, tail)
+        if tail.done.steps:
+            break
+    if not tails:
+        return LatestStatus(manifest, "lost", 0, None, {}, None)
+    shown, pace = tails[current(tails)], tails[0].pace
+    steps = [tail.last_step for tail in tails if tail.done.steps or tail.start_step is not None]
+    return LatestStatus(
+        manifest,
+        status_of(shown, log, manifest),
+        steps[-1] if steps else 0,
+        pace.step_times.median_and_p95()["median"],
+        pace.mean_phases(),
+        shown.updated,
+    )
+
+
+def _tail(log: RunLog, number: int) -> Attempt:
+    tail = Attempt(number)
+    if len(tail.add(log.last_records("events", number)[-_RECENT_EVENTS:])) < 2:
+        # Hours of heartbeats in a hang can fill the end of a log.
+        for source in sources(log, log.files("events", number)):
+            return read_attempt(log, source)
+    return tail

@@ -9,7 +9,7 @@ from flax_profiling._job.history import Source
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.log.reader import RunLog
 from flax_profiling._job.timeline import PHASES, with_idle
-from flax_profiling._storage.files import StoredFile
+from flax_profiling._storage.store import StoredFile
 
 # The size of the stretches in the stored totals.
 STORED_EVENTS = 128

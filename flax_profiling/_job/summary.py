@@ -1,19 +1,27 @@
 """The summary of a job, from its lowest process's timing and every process's notes."""
 
+import math
+import operator
+from collections.abc import Iterable
 from typing import Any
 
-from flax_profiling._job import goodput, notes
+from flax_profiling._job import goodput
 from flax_profiling._job.attempt import Attempt, Pace
-from flax_profiling._job.checkpoint_interval import checkpoint_advice
-from flax_profiling._job.history import current, read_attempts, status_of
+from flax_profiling._job.goodput import checkpoint_advice
+from flax_profiling._job.history import read_attempts
 from flax_profiling._job.log.checkpoints import stored_checkpoints
-from flax_profiling._job.log.layout import Event
-from flax_profiling._job.log.reader import RunLog
+from flax_profiling._job.log.layout import Event, is_repeats
+from flax_profiling._job.log.reader import RunLog, parse_finite, read_from
+from flax_profiling._job.status import current, status_of
+from flax_profiling._storage.store import Store, StoredFile, find_files, map_files
+
+# Every process runs the same program, so each reports these. One entry stands for all.
+_SEEN_BY_ALL = ("recompile", "nonfinite", "bad_metric", "many_metrics", "implausible_mfu")
 
 
 def summarize(log: RunLog, runs: list[str]) -> dict[str, Any]:
     manifest = log.manifest(log.attempts[-1])
-    return summary_of(log, runs, manifest, read_attempts(log), notes.Notes(log.store).read())
+    return summary_of(log, runs, manifest, read_attempts(log), Notes(log.store).read())
 
 
 def summary_of(
@@ -49,9 +57,9 @@ def summary_of(
         "history": history,
         "checkpoints": stored_checkpoints(log.store),
         "checkpoint_advice": checkpoint_advice(attempts, ended, seconds),
-        "program": notes.program(all_notes),
-        "captures": notes.captures(all_notes, log.store.url),
-        "findings": notes.findings(all_notes),
+        "program": program(all_notes),
+        "captures": captures(all_notes, log.store.url),
+        "findings": findings(all_notes),
     }
 
 
@@ -74,3 +82,103 @@ def _intervals(pace: Pace) -> dict[str, Any]:
     phases = pace.mean_phases()
     mean = sum(phases.values()) if phases else None
     return {"mean": mean, **pace.intervals.median_and_p95(), "phases": phases}
+
+
+class Notes:
+    """The notes of every process, with one record for each finding however often it was stored."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._positions: dict[str, int] = {}
+        self._files: dict[str, dict[object, Event]] = {}
+
+    def read(self) -> list[Event]:
+        """A later call reads only what is new."""
+        files = find_files(self._store, "", "*/notes-*.jsonl")
+        new = [file for file in files if file.size != self._positions.get(file.path)]
+        for remote in (False, True):
+            list(map_files(self._read, (file for file in new if file.remote == remote), remote))
+        latest: dict[object, Event] = {}
+        for file in files:
+            for identity, note in self._files[file.path].items():
+                # A bucket may get the repeats before or after the notes that the end adds.
+                if not (is_repeats(file.path) and _is_older(note, latest.get(identity))):
+                    latest[identity] = note
+        return list(latest.values())
+
+    def _read(self, file: StoredFile) -> None:
+        known = self._files.setdefault(file.path, {})
+        for notes, position in read_from(
+            file, self._positions.get(file.path, 0), parse=parse_finite
+        ):
+            known.update((_identity(note), note) for note in notes)
+            if not is_repeats(file.path):
+                self._positions[file.path] = position
+
+
+def _identity(note: Event) -> object:
+    if not _is_finding(note):
+        return object()
+    return repr([note.get(key) for key in ("attempt", "process", "kind", "key")])
+
+
+def _is_finding(note: Event) -> bool:
+    return note["type"] == "finding" and _has(note, kind=str, message=str, cost_seconds=float)
+
+
+def _is_older(note: Event, other: Event | None) -> bool:
+    if other is None:
+        return False
+    if not all(_has(each, count=int, last_step=int) for each in (note, other)):
+        return True
+    progress = operator.itemgetter("count", "last_step", "cost_seconds")
+    return bool(progress(note) <= progress(other))
+
+
+def findings(notes: Iterable[Event]) -> list[dict[str, Any]]:
+    """One entry for each finding that `Notes` has read, the costliest first."""
+    merged: dict[object, dict[str, Any]] = {}
+    for note in filter(_is_finding, notes):
+        if note.get("withdrawn") is True:
+            continue
+        finding = {k: v for k, v in note.items() if k not in ("type", "key")}
+        identity = _identity(note)
+        if finding["kind"] in _SEEN_BY_ALL:
+            identity = repr([finding.get(key) for key in ("attempt", "kind", "step", "message")])
+        first = merged.setdefault(identity, finding)
+        if first is not finding:
+            first["process_count"] = first.get("process_count", 1) + 1
+    return sorted(merged.values(), key=lambda finding: -finding["cost_seconds"])
+
+
+def program(notes: Iterable[Event]) -> dict[str, Any] | None:
+    """The compiled step, as it was last read in the latest attempt."""
+    types = {"attempt": int, "name": str, "collectives": list, "uncounted": list}
+    read = [note for note in notes if note["type"] == "program" and _has(note, **types)]
+    latest = max(reversed(read), key=operator.itemgetter("attempt"), default=None)
+    if latest is None:
+        return None
+    return {k: v for k, v in latest.items() if k not in ("type", "time", "process")}
+
+
+def captures(notes: Iterable[Event], url: str) -> list[dict[str, Any]]:
+    """One entry for each capture folder, with the files of every process."""
+    merged: dict[str, dict[str, Any]] = {}
+    for note in notes:
+        if note["type"] == "capture" and _has(note, name=str, first_step=int, files=list):
+            fields = {k: v for k, v in note.items() if k not in ("type", "process")}
+            capture = merged.setdefault(note["name"], {**fields, "files": []})
+            capture["files"] += [f"{url}/{path}" for path in note["files"]]
+        elif note["type"] == "trace_summary" and _has(note, name=str) and note["name"] in merged:
+            for key in ("summary", "summary_error"):
+                if key in note:
+                    merged[note["name"]].setdefault(key, note[key])
+    return sorted(merged.values(), key=lambda capture: capture["name"])
+
+
+def _has(note: Event, **types: type) -> bool:
+    return all(
+        isinstance(value := note.get(key), kind)
+        and (not isinstance(value, float) or math.isfinite(value))
+        for key, kind in types.items()
+    )

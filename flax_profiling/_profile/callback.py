@@ -3,15 +3,13 @@
 from collections.abc import Iterable
 
 import jax
-
 from flax_profiling._common import checks
 from flax_profiling._profile.delivery import Reporter
 from flax_profiling._profile.limit import Limit
 from flax_profiling._profile.schedule import Schedule
-from flax_profiling._profile.tracers import pathways
 from flax_profiling._profile.tracers.base import Tracer
 from flax_profiling._profile.tracers.nsys import NsysTracer
-from flax_profiling._profile.tracers.xplane import XplaneTracer
+from flax_profiling._profile.tracers.xplane import PathwaysTracer, XplaneTracer, is_on_pathways
 from flax_profiling._profile.triggers import connect_triggers
 from flax_profiling._profile.windows import Windows
 from flax_profiling._run.callback import Builtin, Step
@@ -93,8 +91,8 @@ class ProfileCallback(Builtin):
         tracer: Tracer
         if under_nsys:
             tracer = NsysTracer(several=self.schedule.has_several or self.on_anomaly)
-        elif pathways.is_used():
-            tracer = pathways.PathwaysTracer(run.info.directory, self.options)
+        elif is_on_pathways():
+            tracer = PathwaysTracer(run.info.directory, self.options)
         else:
             tracer = XplaneTracer(self.options)
         self._windows = Windows(

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from flax_profiling._job.log.layout import loss_key
 from flax_profiling._job.log.reader import RunLog
-from flax_profiling._job.series import read_series
+from flax_profiling._job.metrics import read_series
 from flax_profiling._job.timeline import PHASES
 
 MAX_METRICS = 60

@@ -9,8 +9,7 @@ from flax_profiling._job.history import unread_bytes
 from flax_profiling._job.log import layout
 from flax_profiling._job.log.reader import RunLog
 from flax_profiling._job.timeline import timed_steps
-from flax_profiling._storage.files import map_files
-from flax_profiling._storage.store import Store
+from flax_profiling._storage.store import Store, map_files
 
 _MAX_LANES = 16
 # A lane costs a pass over what its log's running totals do not cover.

@@ -13,7 +13,7 @@ from flax_profiling._job.sweep import Column, Row, columns_of
 from flax_profiling._report.charts import menu
 from flax_profiling._report.curves import metric_curves
 from flax_profiling._report.lanes import draw_lane, slots_of
-from flax_profiling._report.page import fill_page
+from flax_profiling._report.render import fill_page
 
 _MAX_JOBS = 100
 _MAX_METRICS = 20

@@ -1,7 +1,10 @@
-"""Checks the addresses that users give, and the paths that come out of a job folder."""
+"""Checks addresses and paths, and tells a mounted bucket from a disk that can append and rename."""
 
 import os
 import re
+from pathlib import Path
+
+import psutil
 
 from flax_profiling._common.text import printable
 
@@ -10,6 +13,12 @@ Location = str | os.PathLike[str]
 # `Path` folds the two slashes after a scheme into one.
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://?(.*)", re.DOTALL)
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]")
+
+VARIABLE = "FLAX_PROFILING_MOUNTED_BUCKETS"
+# A driver gives its name as the type, `fuse.<name>`, or as the source.
+_DRIVERS = re.compile(r"gcsfuse|s3|goofys|geesefs|blobfuse|rclone|ossfs|cosfs|obsfs|cloudfuse")
+# GKE mounts a bucket with the bare type `fuse`, and only these others are known to do so.
+_ORDINARY_SOURCES = re.compile(r"ceph-fuse|(mfs|sshfs)#.*|bindfs|encfs|JuiceFS:.*|/.*")
 
 
 def resolve(location: Location) -> str:
@@ -54,3 +63,26 @@ def inside(path: str) -> str:
     if path and not all(map(is_plain, path.split("/"))):
         raise FileNotFoundError(f"{path!r} is not a path inside the job folder.")
     return path
+
+
+def is_mounted_bucket(folder: str | Path) -> bool:
+    """`folder` need not exist. A wrong yes is the safer mistake, as pieces work on any disk."""
+    path = Path(os.path.realpath(folder))
+    named = filter(None, os.environ.get(VARIABLE, "").split(os.pathsep))
+    if any(path.is_relative_to(os.path.realpath(os.path.expanduser(each))) for each in named):
+        return True
+    kind, source = _mount_of(path)
+    if kind == "fuse":
+        return not _ORDINARY_SOURCES.fullmatch(source)
+    return kind.startswith("fuse.") and bool(_DRIVERS.search(kind))
+
+
+def _mount_of(path: Path) -> tuple[str, str]:
+    """The type and the source of the file system that holds `path`."""
+    try:
+        mounts = psutil.disk_partitions(all=True)
+    except OSError:
+        return "", ""
+    # Of two mounts on one folder, the later hides the earlier.
+    systems = {mount.mountpoint: (mount.fstype, mount.device) for mount in mounts}
+    return next((systems[at] for at in map(str, (path, *path.parents)) if at in systems), ("", ""))

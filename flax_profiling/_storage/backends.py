@@ -3,14 +3,11 @@
 import weakref
 from pathlib import Path
 
-from flax_profiling._storage.address import Location, in_bucket, resolve
+from flax_profiling._storage.address import Location, in_bucket, is_mounted_bucket, resolve
 from flax_profiling._storage.bucket.workspace import BucketWorkspace
-from flax_profiling._storage.local.store import LocalStore
-from flax_profiling._storage.local.workspace import LocalWorkspace
-from flax_profiling._storage.mount.store import MountStore
-from flax_profiling._storage.mount_table import is_mounted_bucket
-from flax_profiling._storage.objects import ObjectStore
-from flax_profiling._storage.store import Store
+from flax_profiling._storage.local import LocalStore, LocalWorkspace
+from flax_profiling._storage.mount import MountStore
+from flax_profiling._storage.store import ObjectStore, Store
 from flax_profiling._storage.workspace import Workspace
 
 _live: "weakref.WeakValueDictionary[tuple[str, int], Workspace]" = weakref.WeakValueDictionary()

@@ -6,9 +6,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from flax_profiling._storage.append import AppendFile
-from flax_profiling._storage.atomic import write_all
 from flax_profiling._storage.store import CHUNK_BYTES
+from flax_profiling._storage.workspace import AppendFile, write_all
 
 # A file's start says whose it is and where the attempt began, so it is also kept in memory.
 HEAD_BYTES = 1 << 18

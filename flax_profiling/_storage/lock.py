@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TextIO
 
 from flax_profiling._common.errors import describe, logger
-from flax_profiling._common.proc import stat_fields
-from flax_profiling._storage.mount_table import is_mounted_bucket
+from flax_profiling._common.processes import stat_fields
+from flax_profiling._storage.address import is_mounted_bucket
 
 _PATIENCE_SECONDS = 2.0
 _EXIT_PATIENCE_SECONDS = 120.0

@@ -4,18 +4,44 @@ import fnmatch
 import functools
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import BinaryIO, TypeVar
 
 from flax_profiling._common.errors import logger
+from flax_profiling._common.worker import in_background
 from flax_profiling._storage import pieces
 from flax_profiling._storage.address import inside
-from flax_profiling._storage.parallel import map_files
 from flax_profiling._storage.pieces import Part, Span
+
+WIDTH = 16
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 CHUNK_BYTES = 1 << 20
 _REQUEST_BYTES = 4 << 20
 _MAX_LISTINGS = 5
+
+
+def map_files(
+    function: Callable[[Item], Result], items: Iterable[Item], remote: bool
+) -> Iterator[Result]:
+    """Like `map`. Threads help only where there is a request to wait for."""
+    return _map_ahead(function, items) if remote else map(function, items)
+
+
+def _map_ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Up to `WIDTH` calls are under way once a second result is asked for."""
+    running: deque[Future[Result]] = deque()
+    for index, item in enumerate(items):
+        running.append(in_background("read", functools.partial(function, item)))
+        if index == 0 or len(running) == WIDTH:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
 
 
 @dataclass
@@ -118,3 +144,90 @@ class Store:
 @functools.lru_cache(maxsize=1024)
 def _warn_of_gap(url: str, start: int, end: int) -> None:
     logger.warning("Bytes %d to %d of %s are missing; the rest is read.", start, end, url)
+
+
+class StoredFile:
+    """What was appended after the listing is not part of it."""
+
+    def __init__(self, store: Store, path: str, parts: list[Part]) -> None:
+        self.path = path
+        self.size = max((part.end for part in parts), default=0)
+        self._store = store
+        self._parts = parts
+
+    @property
+    def remote(self) -> bool:
+        """Whether reading it takes a request."""
+        return any(part.remote for part in self._parts)
+
+    def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        end = self.size if end is None else min(end, self.size)
+        parts = [part._replace(end=min(part.end, end)) for part in self._parts if part.start < end]
+        left = end - start
+        if left <= 0:
+            return
+        try:
+            for chunk in self._store._join(self.path, parts, start):
+                # After a merge of pieces the store lists again, and then runs past `end`.
+                yield chunk[:left]
+                if (left := left - len(chunk)) <= 0:
+                    return
+        except FileNotFoundError:
+            return
+
+    def read(self, start: int, end: int) -> bytes:
+        return b"".join(self.chunks(start, end))
+
+    def hold(self, size: int) -> bytes:
+        """Returns the first `size` bytes, and keeps them for the next read."""
+        data = self.read(0, size)
+        if len(data) == min(size, self.size):
+            self._parts = [Part(0, len(data), lambda start, end: data[start:end])] + [
+                part for part in self._parts if part.end > len(data)
+            ]
+        return data
+
+
+def find_files(store: Store, folder: str, pattern: str) -> list[StoredFile]:
+    """Like `store.files`."""
+    return [StoredFile(store, *found) for found in sorted(store._find(folder, pattern).items())]
+
+
+class ObjectStore(Store):
+    """What the uploader needs of a bucket. An outage is a ConnectionError."""
+
+    remote = True
+
+    def check_writable(self, folder: str) -> None:
+        """Raises unless an object can be stored in `folder`."""
+        raise NotImplementedError
+
+    def create(self, path: str, file: BinaryIO, inline: bool = False) -> bool:
+        """Never overwrites. False if the name is taken by other content.
+
+        `inline` asks that a listing return the content too, if the store can do that.
+        """
+        raise NotImplementedError
+
+    def has(self, path: str) -> bool:
+        raise NotImplementedError
+
+    def objects(self, prefix: str) -> list[tuple[str, int, int]]:
+        """The path, size and generation of each object under `prefix` that `compose` can add to."""
+        return []
+
+    def compose(self, path: str, sources: Sequence[str], generation: int = 0) -> int:
+        """Joins objects, and returns the size of the result.
+
+        It replaces no object at `path` but the one of `generation`, so a retry does no harm.
+        """
+        raise NotImplementedError
+
+    def delete(self, path: str) -> None:
+        """Does nothing if the object is gone."""
+        raise NotImplementedError
+
+
+def chunks_of(file: BinaryIO) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(lambda: file.read(CHUNK_BYTES), b"")

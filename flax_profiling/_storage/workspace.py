@@ -1,11 +1,35 @@
 """Where one process writes its part of a job folder."""
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from flax_profiling._storage.append import AppendFile
-from flax_profiling._storage.atomic import write_whole
 from flax_profiling._storage.store import Store
+
+
+class AppendFile:
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.path = path
+        self._file = path.open("ab", buffering=0)
+        # Always the end of a record, so the bytes below it can be copied at any time.
+        self.size = self._file.seek(0, os.SEEK_END)
+
+    def append(self, records: bytes) -> None:
+        """Writes all of `records`, or raises OSError and leaves the file as it was."""
+        rest = memoryview(records)
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._file.truncate(self.size)
+            raise
+        self.size += len(records)
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class Workspace:
@@ -65,3 +89,42 @@ class Workspace:
 
     def close(self, timeout: float) -> None:
         """Delivers what is left, for at most `timeout` seconds."""
+
+
+def write_whole(path: Path, *parts: bytes | memoryview) -> None:
+    """Writes under a hidden name and renames, so that nobody reads half a file."""
+    write_all(path, parts)
+
+
+def write_all(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    """As `write_whole`, for more than fits in memory."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(parts)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_new(path: Path, data: bytes) -> bool:
+    """As `write_whole`, but False if the name is taken. Of two that try at once, one succeeds."""
+    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(data)
+        try:
+            os.link(partial, path)
+        except OSError:
+            # The file system may have no hard links. NFS can also deny a link that it has made.
+            if not (path.exists() and path.samefile(partial)):
+                with path.open("xb") as file:
+                    file.write(data)
+    except FileExistsError:
+        if not os.path.lexists(path):
+            raise
+        return False
+    finally:
+        partial.unlink(missing_ok=True)
+    return True

@@ -10,8 +10,8 @@ import time
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._cli import jobs
-from flax_profiling._storage.local import store
+from flax_profiling._cli import listing
+from flax_profiling._storage import local
 from support.cli import cli, refusal, start
 from support.generated import capture, finding, write_attempt, write_totals
 from support.helpers import fit, summary
@@ -106,9 +106,9 @@ def test_list_reads_only_the_ends_of_long_jobs(tmp_path, monkeypatch):
     published = {"metrics": lambda _: {"loss": 1.0, "goodput/goodput": 90.0}}
     write_attempt(tmp_path / "with", [0.1] * 20_000, start_step=10**6, **published)
     write_attempt(tmp_path / "without", [0.1] * 20_000, start_step=10**6)
-    monkeypatch.setattr(jobs, "_RAW_BYTES", 10**6)
-    sizes, read = [], store._read_range
-    monkeypatch.setattr(store, "_read_range", lambda p, a, b: sizes.append(b - a) or read(p, a, b))
+    monkeypatch.setattr(listing, "_RAW_BYTES", 10**6)
+    sizes, read = [], local._read_range
+    monkeypatch.setattr(local, "_read_range", lambda p, a, b: sizes.append(b - a) or read(p, a, b))
     rows = cli("list", tmp_path, "--json").json
     assert [(row["step"], row["goodput"]) for row in rows] == [(1_020_000, 0.9), (1_020_000, None)]
     assert 0 < sum(sizes) < sum(file.stat().st_size for file in tmp_path.glob("*/*/*")) / 3

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from flax_profiling._cli import watch
-from flax_profiling._storage.local import store
+from flax_profiling._storage import local
 from support.cli import cli, start
 from support.generated import finding, write_attempt
 
@@ -67,7 +67,7 @@ def test_it_follows_a_job_through_a_restart_to_its_end(tmp_path, between_looks):
 
 def test_it_reads_only_what_is_new(tmp_path, between_looks, monkeypatch):
     job, began = tmp_path / "job", time.time() - 310
-    sizes, read = [], store._read_range
+    sizes, read = [], local._read_range
 
     def counting(path, first, end):
         sizes.append(end - first)
@@ -79,7 +79,7 @@ def test_it_reads_only_what_is_new(tmp_path, between_looks, monkeypatch):
         sizes.clear()
 
     grow(3000)
-    monkeypatch.setattr(store, "_read_range", counting)
+    monkeypatch.setattr(local, "_read_range", counting)
     monkeypatch.setattr(watch, "_PROCESS_SECONDS", -9)
     total = []
     between_looks(lambda: grow(3010), lambda: (total.extend(sizes), grow(3011, status="finished")))

@@ -6,11 +6,11 @@ import math
 import statistics
 import time
 
-import jax
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._job.latest import latest_status
+import jax
+from flax_profiling._job.status import latest_status
 from flax_profiling._job.timeline import timed_steps
 from support.generated import START, finding, write_attempt, write_totals
 from support.helpers import ListSink

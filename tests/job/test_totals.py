@@ -18,8 +18,8 @@ from flax_profiling._job.metrics import final_values
 from flax_profiling._metrics import goodput
 from flax_profiling._report.curves import metric_curves
 from flax_profiling._report.lanes import draw_lane, slots_of
+from flax_profiling._storage import local
 from flax_profiling._storage.backends import open_store, open_workspace
-from flax_profiling._storage.local import store
 from flax_profiling._storage.pieces import piece_name
 from support.generated import START, finding, write_attempt, write_totals
 from support.simulated import Simulation, nonzero
@@ -35,13 +35,13 @@ def small_chapters(monkeypatch):
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    counts, read = Counter(), store._read_range
+    counts, read = Counter(), local._read_range
 
     def counting(path, start, end):
         counts[path.rpartition("/")[2].partition("-0")[0]] += end - start
         return read(path, start, end)
 
-    monkeypatch.setattr(store, "_read_range", counting)
+    monkeypatch.setattr(local, "_read_range", counting)
     return counts
 
 

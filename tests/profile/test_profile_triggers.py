@@ -4,13 +4,13 @@ import itertools
 import threading
 import time
 
-import jax
 import pytest
 from jax.experimental import multihost_utils
 
 import flax_profiling as fp
+import jax
 from flax_profiling._job.log.requests import request_capture
-from flax_profiling._profile import summaries, triggers
+from flax_profiling._profile import delivery, triggers
 from flax_profiling._profile.schedule import Window
 from flax_profiling._profile.trace import xspace
 from flax_profiling._storage.backends import open_store
@@ -157,7 +157,7 @@ def test_a_trace_that_is_too_large_is_kept_without_a_summary(tmp_path):
     with path.open("wb") as file:
         file.truncate(xspace.MAX_TRACE_BYTES + 1)
     with fp.Run(output_dir=tmp_path) as run:
-        assert summaries.Summaries(run).make("a", Window(2, 6), [path], wanted=True) is None
+        assert delivery.Summaries(run).make("a", Window(2, 6), [path], wanted=True) is None
     assert "MiB" in findings(run.info, "not_summarised")[0]["advice"]
     assert path.exists()
 
@@ -167,7 +167,7 @@ def test_a_summary_that_misses_the_deadline_does_not_cost_reporters_the_capture(
 ):
     release = threading.Event()
     monkeypatch.setenv("FLAX_PROFILING_SHUTDOWN_SECONDS", "2")
-    monkeypatch.setattr(summaries, "_summarize", lambda traces: release.wait(60) and {})
+    monkeypatch.setattr(delivery, "_summarize", lambda traces: release.wait(60) and {})
     captures = []
     result = fit(tmp_path, fp.ProfileCallback(reporters=[captures.append]), max_steps=7)
     release.set()

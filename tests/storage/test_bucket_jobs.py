@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import flax_profiling as fp
+from flax_profiling._job.summary import Notes
 from flax_profiling._storage.backends import open_workspace
 from flax_profiling._storage.bucket import store as bucket_module
 from flax_profiling._storage.bucket import uploader

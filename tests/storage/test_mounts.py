@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._storage import mount_table
+from flax_profiling._storage import address
 from flax_profiling._storage.backends import open_store, open_workspace
-from flax_profiling._storage.bucket import cadence, merge, uploader
+from flax_profiling._storage.bucket import joining, staging, uploader
 from flax_profiling._storage.pieces import is_piece, piece_name
 from support import fixture_job, fuse, processes
 from support.helpers import At, fit, summary, tensorboard_scalars, wait_until, warnings_in
@@ -44,7 +44,7 @@ def refuse_to_rename_folders(set_attribute):
 
 @pytest.fixture
 def mount(tmp_path, monkeypatch):
-    monkeypatch.setenv(mount_table.VARIABLE, f"/elsewhere:{tmp_path / 'mount'}")
+    monkeypatch.setenv(address.VARIABLE, f"/elsewhere:{tmp_path / 'mount'}")
     monkeypatch.setenv("FLAX_PROFILING_STAGING_DIR", str(tmp_path / "staging"))
     refuse_to_rename_folders(monkeypatch.setattr)
     return tmp_path / "mount"
@@ -52,7 +52,7 @@ def mount(tmp_path, monkeypatch):
 
 def on_real_mounts(folder):
     backing, point = Path(folder, "bucket"), Path(folder, "my mount")
-    cadence.PIECE_SECONDS = 0.1
+    staging.PIECE_SECONDS = 0.1
     refuse_to_rename_folders(setattr)
 
     def is_in_the_bucket(run):
@@ -118,8 +118,8 @@ def test_a_mount_is_known_by_its_driver(tmp_path, monkeypatch, system, expected)
     )
     monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
     (tmp_path / "link").symlink_to("/no such/runs")
-    assert mount_table.is_mounted_bucket(tmp_path / "link/job") == expected
-    assert not any(map(mount_table.is_mounted_bucket, ["/no such/disk/runs", "/no suchlike"]))
+    assert address.is_mounted_bucket(tmp_path / "link/job") == expected
+    assert not any(map(address.is_mounted_bucket, ["/no such/disk/runs", "/no suchlike"]))
 
 
 def test_a_job_of_format_1_0_opens_and_resumes(mount):
@@ -165,8 +165,8 @@ def test_a_torn_piece_is_hidden_and_sent_again_but_other_content_stays(mount):
 
 
 def test_pieces_are_joined_and_wait_while_the_mount_is_gone(mount, monkeypatch):
-    monkeypatch.setattr(merge, "GROUP", 2)
-    monkeypatch.setattr(cadence, "PIECE_SECONDS", 0.02)
+    monkeypatch.setattr(joining, "GROUP", 2)
+    monkeypatch.setattr(staging, "PIECE_SECONDS", 0.02)
     monkeypatch.setattr(uploader, "_FIRST_PAUSE_SECONDS", 0.02)
     workspace, failures = open_workspace(str(mount), "job-0"), []
     store = open_store(mount)
@@ -175,7 +175,7 @@ def test_pieces_are_joined_and_wait_while_the_mount_is_gone(mount, monkeypatch):
     workspace.open_growing(LOG).append(b"one\n")
     wait_until((mount / piece_name(LOG, 0, 4)).exists)
     with monkeypatch.context() as unmounted:
-        unmounted.delenv(mount_table.VARIABLE)
+        unmounted.delenv(address.VARIABLE)
         workspace.open_growing(LOG).append(b"two\n")
         assert "no longer mounted" in wait_until(lambda: failures)[0]
         assert len(os.listdir(mount / "job-0")) == 1

@@ -10,11 +10,11 @@ import pytest
 
 from flax_profiling._job.log.reader import read_records, records_of_all_runs
 from flax_profiling._job.status import RECENT_SECONDS
-from flax_profiling._storage.atomic import write_whole
 from flax_profiling._storage.backends import open_store, open_workspace
-from flax_profiling._storage.bucket import cadence, extend, merge, uploader
+from flax_profiling._storage.bucket import joining, staging, uploader
 from flax_profiling._storage.bucket import workspace as bucket_workspace
 from flax_profiling._storage.pieces import piece_name
+from flax_profiling._storage.workspace import write_whole
 from support.helpers import wait_until, warnings_in
 
 pytest_plugins = ["support.gcs"]
@@ -62,7 +62,7 @@ def stored(bucket, path):
 
 
 def test_pieces_go_up_unasked_and_leave_the_disk(bucket, begin, monkeypatch):
-    monkeypatch.setattr(cadence, "PIECE_SECONDS", 0.05)
+    monkeypatch.setattr(staging, "PIECE_SECONDS", 0.05)
     workspace = begin()
     workspace.open_growing(LOG).append(b"one\n")
     wait_until(lambda: bucket.names() == [piece_name(LOG, 0, 4)])
@@ -70,7 +70,7 @@ def test_pieces_go_up_unasked_and_leave_the_disk(bucket, begin, monkeypatch):
 
 
 def test_bytes_are_linear_and_objects_stay_few(bucket, begin, monkeypatch):
-    monkeypatch.setattr(merge, "GROUP", 3)
+    monkeypatch.setattr(joining, "GROUP", 3)
     bucket.one_write_a_second = True
     workspace = begin()
     lines = [b"%9999d\n" % number for number in range(26)]
@@ -87,7 +87,7 @@ def test_bytes_are_linear_and_objects_stay_few(bucket, begin, monkeypatch):
     ("status", "kind"), [(403, "delete"), (403, "compose"), (404, "compose"), (400, "compose")]
 )
 def test_a_failed_merge_loses_nothing(bucket, begin, monkeypatch, caplog, status, kind):
-    monkeypatch.setattr(merge, "GROUP", 2)
+    monkeypatch.setattr(joining, "GROUP", 2)
     workspace = begin()
     fault = bucket.fail(status, kinds=[kind])
     for number in range(5):
@@ -99,8 +99,8 @@ def test_a_failed_merge_loses_nothing(bucket, begin, monkeypatch, caplog, status
 
 
 def test_a_tensorboard_file_grows_in_place_up_to_a_size(bucket, begin, monkeypatch):
-    monkeypatch.setattr(extend, "MAX_BYTES", 8)
-    monkeypatch.setattr(extend, "LOOSE_PIECES", 1)
+    monkeypatch.setattr(joining, "MAX_BYTES", 8)
+    monkeypatch.setattr(joining, "LOOSE_PIECES", 1)
     workspace = begin()
     bucket.lose_answers(kinds=["compose"], times=1)
     for number in range(7):
@@ -120,7 +120,7 @@ def test_a_tensorboard_file_grows_in_place_up_to_a_size(bucket, begin, monkeypat
 
 @pytest.mark.parametrize("status", [400, 403])
 def test_a_tensorboard_file_that_cannot_grow_arrives_in_pieces(bucket, begin, monkeypatch, status):
-    monkeypatch.setattr(extend, "LOOSE_PIECES", 0)
+    monkeypatch.setattr(joining, "LOOSE_PIECES", 0)
     workspace = begin()
     fault = bucket.fail(status, kinds=["compose"])
     for number in range(3):
@@ -132,7 +132,7 @@ def test_a_tensorboard_file_that_cannot_grow_arrives_in_pieces(bucket, begin, mo
 
 def test_other_processes_send_their_logs_seldom_but_a_finding_at_once():
     def due_after_a_hurry(run, *streams):
-        paths, schedule = [f"{run}/{stream}-0001.jsonl" for stream in streams], cadence.Cadence()
+        paths, schedule = [f"{run}/{stream}-0001.jsonl" for stream in streams], staging.Cadence()
         for path in paths:
             schedule.was_cut(path, 86400)
         schedule.hurry(paths, 86401)
@@ -141,7 +141,7 @@ def test_other_processes_send_their_logs_seldom_but_a_finding_at_once():
     assert due_after_a_hurry("job-0", "events", "metrics") == [True, True]
     assert due_after_a_hurry("job-10", "events", "metrics") == [False, False]
     assert due_after_a_hurry("job-10", "events", "notes") == [True, True]
-    seconds = [cadence.piece_seconds(f"job-1/{s}-0001.jsonl", 86400) for s in ("events", "notes")]
+    seconds = [staging.piece_seconds(f"job-1/{s}-0001.jsonl", 86400) for s in ("events", "notes")]
     assert seconds == [900, 60]
 
 
@@ -154,8 +154,8 @@ def test_a_replaced_file_keeps_one_name(bucket, begin):
 
 
 def test_an_old_attempt_cuts_less_often_but_never_looks_lost():
-    assert cadence.piece_seconds(LOG, 0) == cadence.piece_seconds(LOG, 600) == 10
-    assert 10 < cadence.piece_seconds(LOG, 30 * 86400) <= RECENT_SECONDS / 2
+    assert staging.piece_seconds(LOG, 0) == staging.piece_seconds(LOG, 600) == 10
+    assert 10 < staging.piece_seconds(LOG, 30 * 86400) <= RECENT_SECONDS / 2
 
 
 def test_an_outage_leaves_two_pieces_of_a_file(bucket, begin):

@@ -1,5 +1,6 @@
-"""Builds the summary of one capture from its files."""
+"""Builds the summary of one capture from its files, in this process or in a child."""
 
+import math
 import os
 import re
 from collections import Counter, defaultdict
@@ -9,12 +10,11 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from flax_profiling._profile.trace.categories import CATEGORIES, COPIES
-from flax_profiling._profile.trace.gpu import gpu_spans
+from flax_profiling._common.processes import call_in_child
+from flax_profiling._profile.trace.devices import cpu_devices, gpu_spans, step_numbers, tpu_spans
 from flax_profiling._profile.trace.hlo import Programs
-from flax_profiling._profile.trace.host import cpu_devices, step_numbers
+from flax_profiling._profile.trace.op_names import CATEGORIES, COPIES
 from flax_profiling._profile.trace.timeline import Op, Span, Totals
-from flax_profiling._profile.trace.tpu import tpu_spans
 from flax_profiling._profile.trace.xspace import (
     SHORTER_CAPTURE,
     Plane,
@@ -178,3 +178,34 @@ def _modules(total: Totals) -> list[dict[str, Any]]:
 
 def _us(picoseconds: int) -> float:
     return round(picoseconds / 1e6, 3)
+
+
+def summarize_in_subprocess(paths: Sequence[Path], *, timeout_seconds: float) -> dict[str, Any]:
+    """Returns `summarize_trace(paths)`, worked out by a fresh low-priority interpreter.
+
+    The calling thread waits without the GIL.
+
+    Raises:
+        TraceError: As `summarize_trace` does, or the child cannot start, dies or takes too long.
+    """
+    if not 0 < timeout_seconds < math.inf:
+        raise ValueError(f"timeout_seconds must be positive and finite, got {timeout_seconds!r}.")
+    files = [str(path) for path in checked_paths(paths)]
+    failure = f"Could not summarise {', '.join(files)}"
+    advice = f"The trace is kept: run `flax-profiling trace` on it, or {SHORTER_CAPTURE}."
+    try:
+        reply = call_in_child(_summary_or_error, [files], timeout_seconds)
+    except TimeoutError:
+        raise TraceError(f"{failure} within {timeout_seconds:g} s. {advice}") from None
+    except ChildProcessError as error:
+        raise TraceError(f"{failure}: {error}. {advice}") from error
+    if "error" in reply:
+        raise TraceError(reply["error"])
+    return dict(reply["summary"])
+
+
+def _summary_or_error(paths: list[Path]) -> dict[str, Any]:
+    try:
+        return {"summary": summarize_trace(paths)}
+    except TraceError as error:
+        return {"error": str(error)}

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flax_profiling._profile.trace.categories import CATEGORIES
+from flax_profiling._profile.trace.op_names import CATEGORIES
 
 
 class Op(NamedTuple):

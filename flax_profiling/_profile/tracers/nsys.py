@@ -1,35 +1,41 @@
 """NVIDIA Nsight Systems, which records from outside: windows only open and close its range."""
 
 import contextlib
+import ctypes
+import ctypes.util
 import functools
+import importlib.util
 import os
 import re
 import shutil
 import sys
 import time
+from collections.abc import Iterator
 from concurrent import futures
 from pathlib import Path
 from typing import ClassVar
 
+import psutil
+
 import jax
+from flax_profiling._common.checks import require
 from flax_profiling._common.errors import ProfilerError, describe, logger
-from flax_profiling._common.extras import require
 from flax_profiling._common.redact import redact_argv, redact_config
 from flax_profiling._common.secrets import REDACTED
 from flax_profiling._common.worker import in_background
 from flax_profiling._jax.profiler import pgle_calls
 from flax_profiling._profile.tracers.base import Save, Saved
-from flax_profiling._profile.tracers.nsys_command import (
+from flax_profiling._profile.tracers.nsys_process import (
     CAPTURE_RANGE,
     DOMAIN,
     SUFFIX,
     Command,
+    Listing,
+    Reports,
     can_sync,
     range_end,
     recommended,
 )
-from flax_profiling._profile.tracers.nsys_cuda import CudaProfiler
-from flax_profiling._profile.tracers.nsys_reports import Listing, Reports
 
 REPORT_SECONDS = 300.0
 # When the report should be there already, and only a network disk may be late in showing it.
@@ -43,6 +49,8 @@ _BEFORE_2026 = (
     f"with {range_end(sync=False, several=True)} writes all to its --output when the job has "
     f"ended. A later release delivers each with {_EVERY_WINDOW}."
 )
+
+_LIBRARY = "libcudart.so*"
 
 
 class NsysTracer:
@@ -170,3 +178,40 @@ def _about_secrets(command: Command) -> str:
         f"redacted. There seems to be a secret in {', '.join(places)}. Start nsys without any, as "
         "with `env -u NAME nsys ...`, and let the job read its secrets from files."
     )
+
+
+class CudaProfiler:
+    def __init__(self, device: int) -> None:
+        self._device = device
+        for path in _runtimes():
+            try:
+                self._runtime = ctypes.CDLL(path)
+            except OSError:
+                continue
+            self._runtime.cudaGetErrorString.restype = ctypes.c_char_p
+            return
+        raise ProfilerError("the CUDA runtime (libcudart) was not found")
+
+    def start(self) -> None:
+        # Otherwise each process of a host would open a context on its first GPU.
+        self._call("cudaSetDevice", self._device)
+        self._call("cudaProfilerStart")
+
+    def stop(self) -> None:
+        self._call("cudaProfilerStop")
+
+    def _call(self, name: str, *arguments: int) -> None:
+        if code := getattr(self._runtime, name)(*arguments):
+            reason = self._runtime.cudaGetErrorString(code).decode(errors="replace")
+            raise ProfilerError(f"{name} failed with error {code}: {reason}")
+
+
+def _runtimes() -> Iterator[str]:
+    """The one already loaded, those of NVIDIA's wheels (off the loader's path), the system's."""
+    loaded = (each.path for each in psutil.Process().memory_maps())
+    yield from (path for path in loaded if Path(path).match(_LIBRARY))
+    wheels = importlib.util.find_spec("nvidia")
+    for folder in (wheels and wheels.submodule_search_locations) or ():
+        yield from map(str, sorted(Path(folder).glob(f"*/lib/{_LIBRARY}")))
+    if system := ctypes.util.find_library("cudart"):
+        yield system

@@ -18,10 +18,8 @@ from google.cloud.storage.retry import DEFAULT_RETRY
 from requests.adapters import HTTPAdapter
 
 from flax_profiling._common.errors import describe
-from flax_profiling._storage import parallel
 from flax_profiling._storage.address import inside, is_plain
-from flax_profiling._storage.objects import ObjectStore, chunks_of
-from flax_profiling._storage.store import CHUNK_BYTES, Listing
+from flax_profiling._storage.store import CHUNK_BYTES, WIDTH, Listing, ObjectStore, chunks_of
 
 # How long a request is tried again, and how long one try may stay silent.
 RETRY_SECONDS = 20.0
@@ -182,7 +180,7 @@ def _client(pid: int, emulator: str | None) -> Any:
     client = Client(project=None)
     if not getattr(client._http, "is_mtls", False):
         for scheme in ("https://", "http://"):
-            client._http.mount(scheme, HTTPAdapter(pool_maxsize=parallel.WIDTH**2))
+            client._http.mount(scheme, HTTPAdapter(pool_maxsize=WIDTH**2))
     return client
 
 

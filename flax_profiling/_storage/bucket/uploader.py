@@ -11,9 +11,8 @@ from flax_profiling._common.errors import describe
 from flax_profiling._common.retry import retry
 from flax_profiling._common.worker import spawn
 from flax_profiling._storage import pieces
-from flax_profiling._storage.bucket.extend import Extender
-from flax_profiling._storage.bucket.merge import Merger
-from flax_profiling._storage.objects import ObjectStore
+from flax_profiling._storage.bucket.joining import Extender, Merger
+from flax_profiling._storage.store import ObjectStore
 
 # A finished file above this size takes its own thread, so that it holds up no piece of the log.
 _BULK_BYTES = 1 << 20

@@ -12,22 +12,13 @@ from flax_profiling._common.errors import describe, logger
 from flax_profiling._common.text import listed
 from flax_profiling._common.worker import spawn
 from flax_profiling._storage import pieces
-from flax_profiling._storage.address import in_bucket
-from flax_profiling._storage.atomic import write_whole
-from flax_profiling._storage.bucket import cadence
-from flax_profiling._storage.bucket.staging import (
-    STAGING_VARIABLE,
-    Stage,
-    StagedFile,
-    job_staging_folder,
-)
+from flax_profiling._storage.address import in_bucket, is_mounted_bucket
+from flax_profiling._storage.bucket import staging
 from flax_profiling._storage.bucket.uploader import Uploader, reason
 from flax_profiling._storage.kept import HEAD_BYTES
-from flax_profiling._storage.local.store import LocalStore
-from flax_profiling._storage.mount_table import is_mounted_bucket
-from flax_profiling._storage.objects import ObjectStore
-from flax_profiling._storage.store import Listing, Store
-from flax_profiling._storage.workspace import Workspace
+from flax_profiling._storage.local import LocalStore
+from flax_profiling._storage.store import Listing, ObjectStore, Store
+from flax_profiling._storage.workspace import Workspace, write_whole
 
 # Sinks write a checkpoint's step just after it begins.
 _HURRY_SECONDS = 0.5
@@ -41,7 +32,7 @@ class _WithUnsent(Store):
     def __init__(self, bucket: ObjectStore) -> None:
         self.url = bucket.url
         self._bucket = bucket
-        self._staging = job_staging_folder(bucket.url)
+        self._staging = staging.job_staging_folder(bucket.url)
 
     def write(self, path: str, data: bytes) -> None:
         self._bucket.write(path, data)
@@ -55,15 +46,15 @@ class _WithUnsent(Store):
 
 class BucketWorkspace(Workspace):
     def __init__(self, bucket: ObjectStore, run_name: str) -> None:
-        super().__init__(bucket.url, job_staging_folder(bucket.url) / run_name, run_name)
-        leads = cadence.is_leader(run_name)
-        self.check_seconds = cadence.LONGEST_LOG_SECONDS if leads else cadence.LONGEST_PEER_SECONDS
+        super().__init__(bucket.url, staging.job_staging_folder(bucket.url) / run_name, run_name)
+        leads = staging.is_leader(run_name)
+        self.check_seconds = staging.LONGEST_LOG_SECONDS if leads else staging.LONGEST_PEER_SECONDS
         self._bucket = bucket
         self.store = _WithUnsent(self._bucket)
-        self._stages = [Stage(self.local)]
+        self._stages = [staging.Stage(self.local)]
         self._uploader = Uploader(self._bucket, self._fail)
-        self._growing: dict[str, StagedFile] = {}
-        self._cadence = cadence.Cadence()
+        self._growing: dict[str, staging.StagedFile] = {}
+        self._cadence = staging.Cadence()
         self._replacements: dict[str, bytes] = {}
         self._replacing: threading.Thread | None = None
         self._first_pieces: dict[str, bytes] = {}
@@ -77,7 +68,7 @@ class BucketWorkspace(Workspace):
         if not in_bucket(self.url) and is_mounted_bucket(self.local):
             raise ValueError(
                 f"Files for {self.url} would wait in {self.local}, which is on a mounted bucket "
-                f"too, where they cannot grow. Set {STAGING_VARIABLE} to a folder on a disk."
+                f"too, where they cannot grow. Set {staging.STAGING_VARIABLE} to a folder on a disk."
             )
         self._bucket.check_writable(self.run_name)
         try:
@@ -86,14 +77,14 @@ class BucketWorkspace(Workspace):
         except OSError as error:
             raise type(error)(
                 f"Cannot stage files for {self.url} in {self.local}: {error.strerror}. "
-                f"Set {STAGING_VARIABLE} to a writable folder."
+                f"Set {staging.STAGING_VARIABLE} to a writable folder."
             ) from error
 
     def start(self, on_failure: Callable[[str], None]) -> None:
         self._on_failure = on_failure
         # Every live process has locked its folder by now, as all have agreed on the attempt.
         try:
-            for stage in map(Stage, sorted(self.local.parent.iterdir())):
+            for stage in map(staging.Stage, sorted(self.local.parent.iterdir())):
                 if stage.root != self.local and stage.adopt():
                     self._stages.append(stage)
                     self._send_leftovers(stage)
@@ -115,9 +106,9 @@ class BucketWorkspace(Workspace):
     def replace(self, path: str, data: bytes) -> None:
         self._replacements[path] = data
 
-    def open_growing(self, path: str) -> StagedFile:
+    def open_growing(self, path: str) -> staging.StagedFile:
         if path not in self._growing:
-            self._growing[path] = StagedFile(self.local / path)
+            self._growing[path] = staging.StagedFile(self.local / path)
         return self._growing[path]
 
     def put_back(self) -> bool:
@@ -171,14 +162,14 @@ class BucketWorkspace(Workspace):
             self._fail(f"The disk does not answer, so the last records stay in {self.local}.")
         self._uploader.finish(_left(deadline), small_only)
 
-    def _send_leftovers(self, stage: Stage) -> None:
+    def _send_leftovers(self, stage: staging.Stage) -> None:
         for path in stage.recover():
             self._uploader.add(stage.root / path, path)
 
     def _cut_regularly(self) -> None:
         began = time.monotonic()
         while not self._closed.is_set():
-            if hurried := self._hurried.wait(min(1.0, cadence.PIECE_SECONDS)):
+            if hurried := self._hurried.wait(min(1.0, staging.PIECE_SECONDS)):
                 if self._closed.wait(_HURRY_SECONDS):
                     return
                 self._hurried.clear()

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._profile.tracers.nsys_command import can_sync
+from flax_profiling._profile.tracers.nsys_process import can_sync
 from support.folders import every_byte
 from support.helpers import findings, fit, summary
 from support.paths import ROOT

@@ -11,9 +11,8 @@ import pytest
 
 import flax_profiling as fp
 from flax_profiling._profile.tracers import nsys
-from flax_profiling._profile.tracers.nsys_command import Command
-from flax_profiling._profile.tracers.nsys_cuda import CudaProfiler
-from flax_profiling._profile.tracers.nsys_reports import Reports
+from flax_profiling._profile.tracers.nsys import CudaProfiler
+from flax_profiling._profile.tracers.nsys_process import Command, Reports
 from support.helpers import At, findings, fit, summary, wait_until, warnings_in
 
 pytest_plugins = ["support.clean_environment"]

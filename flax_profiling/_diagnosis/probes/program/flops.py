@@ -10,7 +10,7 @@ from flax_profiling._diagnosis.probes.program.hlo_text import (
     Instruction,
     Module,
 )
-from flax_profiling._profile.trace.categories import COLLECTIVES, op_category
+from flax_profiling._profile.trace.op_names import COLLECTIVES, op_category
 
 _PRODUCTS = ("dot", "scaled-dot", "ragged-dot", "convolution", "custom-call", "custom-call-start")
 _CALLS = ("fusion", "fusion-start", "call", "call-start", "async-start")

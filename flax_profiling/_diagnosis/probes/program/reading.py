@@ -16,8 +16,7 @@ from flax_profiling._diagnosis.probes.program.hlo_text import (
 )
 from flax_profiling._diagnosis.rules.large_constant import LEAST_BYTES
 from flax_profiling._jax.live import Executable, Memory, Pieces
-from flax_profiling._profile.trace.categories import COLLECTIVES, op_category
-from flax_profiling._profile.trace.scopes import parse_op_name
+from flax_profiling._profile.trace.op_names import COLLECTIVES, op_category, parse_op_name
 
 _MAX_HOPS = 20
 

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from flax_profiling._storage import pieces
-from flax_profiling._storage.address import inside
-from flax_profiling._storage.local.store import LocalStore
-from flax_profiling._storage.mount_table import is_mounted_bucket
-from flax_profiling._storage.objects import ObjectStore, chunks_of
+from flax_profiling._storage.address import inside, is_mounted_bucket
+from flax_profiling._storage.local import LocalStore
+from flax_profiling._storage.store import ObjectStore, chunks_of
 
 # What a driver answers when it has died, or when its bucket does not.
 _OUTAGES = (errno.EIO, errno.ENOTCONN, errno.ECONNABORTED, errno.ETIMEDOUT)

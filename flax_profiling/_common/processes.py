@@ -1,4 +1,4 @@
-"""Calls a function in a fresh low-priority interpreter, away from the training process's GIL."""
+"""Calls a function in a fresh low-priority interpreter, and reads what Linux says of a process."""
 
 import functools
 import importlib
@@ -90,3 +90,12 @@ def _cause_of_death(done: subprocess.CompletedProcess[bytes]) -> str:
         return f"the child process was killed by signal {-done.returncode}, maybe for its memory"
     last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     return f"the child process ended with status {done.returncode} ({last_line or 'no message'})"
+
+
+def stat_fields(pid: object) -> list[str]:
+    """The fields of `/proc/<pid>/stat` from the state on; none if they cannot be read."""
+    try:
+        # The name before them may hold spaces and brackets.
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except (OSError, ValueError):
+        return []

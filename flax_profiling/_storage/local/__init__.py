@@ -1,1 +1,0 @@
-"""A job folder on a file system."""
