@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from flax_profiling._profile.trace import MAX_TRACE_BYTES, schema, summarize_in_subprocess
+from flax_profiling._profile.trace import MAX_TRACE_BYTES, summarize_in_subprocess, xspace
 
 CPU_JOB = """
 import sys, jax, jax.numpy as jnp
@@ -39,14 +39,14 @@ print(f"{time.process_time() - start:.0f} s of CPU, {int(peak) / 2**20:.1f} GiB 
 
 def enlarge(source: Path, target: Path) -> int:
     """Repeats the devices' events (on CPU, the host's), the slow ones, and returns how many."""
-    space = schema.XSpace.FromString(source.read_bytes())
+    space = xspace.XSpace.FromString(source.read_bytes())
     planes = [plane for plane in space.planes if plane.name.startswith(b"/device:")] or space.planes
     originals = []
     for plane in planes:
         names = (b"_p", b"_c") if plane.name == b"/host:CPU" else (b"device_offset_ps",)
         moving = {entry.key for entry in plane.stat_metadata if entry.value.name in names}
         for line in plane.lines:
-            originals += [(line, schema.XEvent.FromString(data), moving) for data in line.events]
+            originals += [(line, xspace.XEvent.FromString(data), moving) for data in line.events]
     period = max(event.offset_ps + event.duration_ps for _, event, _ in originals)
     size, count = space.ByteSize(), len(originals)
     while True:

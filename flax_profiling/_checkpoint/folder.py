@@ -16,9 +16,8 @@ from flax_profiling._job.log import checkpoints, layout
 from flax_profiling._job.log.checkpoints import COMMITTED, METADATA, STEP, UNFINISHED
 from flax_profiling._run.cluster.cluster import Cluster
 from flax_profiling._storage.address import in_bucket
-from flax_profiling._storage.files import map_files
 from flax_profiling._storage.pieces import Part
-from flax_profiling._storage.store import Listing, Store
+from flax_profiling._storage.store import Listing, Store, map_files
 
 PROBE = ".flax-profiling-probe-"
 # A network file system may show a new file late.

@@ -2,17 +2,16 @@
 
 import os
 
-import jax
 import numpy as np
 
+import jax
 from flax_profiling._checkpoint import contents, leaves, reader, survey
 from flax_profiling._checkpoint.folder import Folder
 from flax_profiling._checkpoint.writer import Failed, Writer, on_all
 from flax_profiling._common.errors import describe
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._run.cluster.cluster import Cluster
-from flax_profiling._storage.address import in_bucket
-from flax_profiling._storage.mount_table import VARIABLE
+from flax_profiling._storage.address import VARIABLE, in_bucket
 
 _LOCAL_FIX = (
     "The folder needs free space, and a file system that can rename folders. If it is a mounted "

@@ -9,10 +9,9 @@ from flax_profiling._common.errors import describe, logger
 from flax_profiling._job.log import layout, totals
 from flax_profiling._job.log.layout import Event, json_number
 from flax_profiling._job.log.reader import parse_block
-from flax_profiling._job.series import Thinner
+from flax_profiling._job.metrics import Thinner
 from flax_profiling._job.stretches import STORED_EVENTS, Cutter, Stretch
-from flax_profiling._storage.append import AppendFile
-from flax_profiling._storage.workspace import Workspace
+from flax_profiling._storage.workspace import AppendFile, Workspace
 
 # A reader parses up to this many lines of the log for the end of an attempt, and for a rollback.
 CHAPTER_LINES = 1024

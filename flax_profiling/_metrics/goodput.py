@@ -15,8 +15,8 @@ from flax_profiling._common.worker import in_background
 from flax_profiling._job import goodput
 from flax_profiling._job.attempt import with_lost
 from flax_profiling._job.earlier import Earlier, Start, read_earlier
+from flax_profiling._job.history import LossWatch
 from flax_profiling._job.log.layout import Event
-from flax_profiling._job.nonfinite import LossWatch
 from flax_profiling._job.table import goodput_table
 from flax_profiling._job.timeline import Timeline
 from flax_profiling._metrics.sinks.fanout import FallbackFanout

@@ -22,9 +22,8 @@ import flax_profiling as fp
 import jax
 from flax_profiling._diagnosis.probes.garbage import Collector
 from flax_profiling._diagnosis.probes.host import probe
-from flax_profiling._diagnosis.probes.host.arguments import is_given_an_array
 from flax_profiling._diagnosis.probes.host.burst import Burst, Target
-from flax_profiling._diagnosis.probes.host.bytecode import instruction_at
+from flax_profiling._diagnosis.probes.host.bytecode import instruction_at, is_given_an_array
 from flax_profiling._diagnosis.probes.host.doings import Places
 from flax_profiling._jax.live import Arrays
 from support.helpers import findings, fit, summary, wait_until

@@ -20,10 +20,10 @@ from flax_profiling._metrics.sinks import channel
 from flax_profiling._run.ownership import OvertakenError
 from flax_profiling._run.recording.findings import Findings
 from flax_profiling._storage import kept
-from flax_profiling._storage.append import AppendFile
 from flax_profiling._storage.backends import open_workspace
 from flax_profiling._storage.bucket import workspace as bucket_workspace
 from flax_profiling._storage.bucket.store import BucketStore
+from flax_profiling._storage.workspace import AppendFile
 from support.helpers import (
     findings,
     strict_json_lines,

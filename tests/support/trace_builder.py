@@ -2,12 +2,12 @@
 
 import itertools
 
-from flax_profiling._profile.trace import schema, summarize_trace
+from flax_profiling._profile.trace import summarize_trace, xspace
 
 
 class Space:
     def __init__(self):
-        self.message = schema.XSpace()
+        self.message = xspace.XSpace()
         self._planes = {}
 
     def plane(self, name):
@@ -20,7 +20,7 @@ class Space:
 
     def program(self, name, identifier, *ops):
         """Each op is (name, opcode, op_name, *the ops that it calls)."""
-        proto = schema.HloProto()
+        proto = xspace.HloProto()
         ids = itertools.count(1)
 
         def add_computation(ops):
@@ -66,7 +66,7 @@ class Plane:
             self._lines[line] = self._message.lines.add(
                 id=line_id or len(self._lines), name=line.encode(), timestamp_ns=origin * 1000
             )
-        event = schema.XEvent(
+        event = xspace.XEvent(
             metadata_id=self.describe(event_name),
             offset_ps=start * 10**6,
             duration_ps=duration * 10**6,

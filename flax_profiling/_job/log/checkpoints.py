@@ -9,8 +9,7 @@ from typing import Any
 
 from flax_profiling._job.log import layout
 from flax_profiling._storage.address import in_bucket
-from flax_profiling._storage.files import map_files
-from flax_profiling._storage.store import Store
+from flax_profiling._storage.store import Store, map_files
 
 LEDGER = "checkpoints.json"
 # Orbax writes under this suffix and renames. In a bucket it writes in place, and the file last.

@@ -9,8 +9,7 @@ import orjson
 from flax_profiling._common.errors import FormatError
 from flax_profiling._job.log import layout
 from flax_profiling._job.log.layout import Event
-from flax_profiling._storage.files import StoredFile, find_files
-from flax_profiling._storage.store import Store
+from flax_profiling._storage.store import Store, StoredFile, find_files
 
 _TAIL_BYTES = 1 << 18
 

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from flax_profiling._storage.files import StoredFile
+from flax_profiling._storage.store import StoredFile
 
 # Raise this whenever the same records would give other totals.
 VERSION = 1

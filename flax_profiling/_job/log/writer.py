@@ -19,8 +19,7 @@ from flax_profiling._job.log.events import ENGINE_TYPES
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.log.lines import Row, line_of, metric_lines
 from flax_profiling._job.log.repeats import Repeats
-from flax_profiling._storage.append import AppendFile
-from flax_profiling._storage.workspace import Workspace
+from flax_profiling._storage.workspace import AppendFile, Workspace
 
 TICK_SECONDS = 0.25
 HEARTBEAT_SECONDS = 5.0

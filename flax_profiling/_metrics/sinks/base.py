@@ -9,10 +9,9 @@ from flax_profiling._common.errors import logger
 from flax_profiling._job.log import layout
 from flax_profiling._job.log.lines import Row
 from flax_profiling._run.callback import RunInfo
-from flax_profiling._storage.address import Location, resolve
-from flax_profiling._storage.append import AppendFile
+from flax_profiling._storage.address import Location, is_mounted_bucket, resolve
 from flax_profiling._storage.backends import live_workspace
-from flax_profiling._storage.mount_table import is_mounted_bucket
+from flax_profiling._storage.workspace import AppendFile
 
 
 @runtime_checkable

@@ -8,8 +8,8 @@ from flax_profiling._job.log.lines import Row
 from flax_profiling._metrics.sinks.base import FileSink, local_path
 from flax_profiling._run.callback import RunInfo
 from flax_profiling._storage.address import Location
-from flax_profiling._storage.append import AppendFile
-from flax_profiling._storage.local.store import LocalStore
+from flax_profiling._storage.local import LocalStore
+from flax_profiling._storage.workspace import AppendFile
 
 
 class JsonlSink(FileSink):

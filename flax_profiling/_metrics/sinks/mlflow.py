@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from flax_profiling._common import checks
+from flax_profiling._common.checks import require
 from flax_profiling._common.errors import describe
-from flax_profiling._common.extras import require
 from flax_profiling._common.redact import redact_text
 from flax_profiling._job.log import layout
 from flax_profiling._job.log.layout import Event

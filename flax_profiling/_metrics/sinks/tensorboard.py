@@ -18,7 +18,7 @@ from flax_profiling._metrics.sinks.media import Shown, centres_of, png_of
 from flax_profiling._run.callback import RunInfo
 from flax_profiling._run.run import Run
 from flax_profiling._storage.address import Location
-from flax_profiling._storage.append import AppendFile
+from flax_profiling._storage.workspace import AppendFile
 
 _MAX_TEMPLATES = 64
 _LENGTH = struct.Struct("<Q").pack

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from flax_profiling._common import checks
-from flax_profiling._common.extras import require
+from flax_profiling._common.checks import require
 from flax_profiling._job.log import layout
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.log.lines import Row

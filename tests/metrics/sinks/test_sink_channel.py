@@ -9,7 +9,7 @@ import flax_profiling as fp
 from flax_profiling._job.log.lines import Row
 from flax_profiling._metrics.sinks.channel import Channel
 from flax_profiling._run.run import internals_of
-from flax_profiling._storage.append import AppendFile
+from flax_profiling._storage.workspace import AppendFile
 from support.helpers import (
     At,
     ListSink,

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-
 from flax_profiling._common.errors import describe, logger
 from flax_profiling._common.signals import ignoring_errors
 from flax_profiling._common.worker import spawn
@@ -16,9 +15,8 @@ from flax_profiling._diagnosis.finding import Line
 from flax_profiling._diagnosis.live import Diagnosis
 from flax_profiling._diagnosis.probes import source
 from flax_profiling._diagnosis.probes.program import executables
-from flax_profiling._diagnosis.probes.program.executables import Results
+from flax_profiling._diagnosis.probes.program.executables import Results, StepPrograms
 from flax_profiling._diagnosis.probes.program.reading import Program
-from flax_profiling._diagnosis.probes.program.step import StepPrograms
 from flax_profiling._job.log.events import Program as Summary
 from flax_profiling._job.log.layout import Event
 from flax_profiling._run.callback import Builtin, Step

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from flax_profiling._common.checks import require
 from flax_profiling._common.errors import describe
-from flax_profiling._common.extras import require
 from flax_profiling._common.redact import redact_text
 from flax_profiling._metrics.sinks.mldiagnostics.entries import Entry, payload
 

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+import jax
 from flax_profiling._common import png
 from flax_profiling._common.errors import describe
 from flax_profiling._common.redact import redact_values
@@ -26,9 +26,7 @@ from flax_profiling._run.values import arrays
 from flax_profiling._run.values.media import reduce
 from flax_profiling._run.values.media.values import Histogram, Media, Text, kind_of
 from flax_profiling._run.values.metric_problems import Problems
-from flax_profiling._storage.append import AppendFile
-from flax_profiling._storage.atomic import write_whole
-from flax_profiling._storage.workspace import Workspace
+from flax_profiling._storage.workspace import AppendFile, Workspace, write_whole
 
 # The copies that wait may be on a device. Half is for whole histograms, which can be sampled.
 MAX_HELD_BYTES = 512 << 20
