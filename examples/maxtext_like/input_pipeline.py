@@ -6,9 +6,9 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+import jax
 import numpy as np
 
-import jax
 from settings import Config, ConfigError
 
 _HELD_OUT_FRACTION = 0.05

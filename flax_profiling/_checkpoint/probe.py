@@ -2,9 +2,9 @@
 
 import os
 
+import jax
 import numpy as np
 
-import jax
 from flax_profiling._checkpoint import contents, leaves, reader, survey
 from flax_profiling._checkpoint.folder import Folder
 from flax_profiling._checkpoint.writer import Failed, Writer, on_all

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
-import jax
 from flax_profiling._checkpoint.callback import CheckpointCallback
 from flax_profiling._common import checks
 from flax_profiling._diagnosis.callback import HealthCallback

@@ -6,9 +6,8 @@ import os
 import traceback
 from typing import Any, NamedTuple
 
-from jax.extend import source_info_util
-
 import jax
+from jax.extend import source_info_util
 
 # The frame that holds a call's arguments. JAX 0.8 has them in the second.
 _JIT_FRAMES = ("cache_miss", "_python_pjit_helper")

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.extend.backend
 import numpy as np
 
-import jax
 from flax_profiling._common.frames import is_users, uninterrupted
 from flax_profiling._diagnosis.finding import Line
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import jax
+
 from flax_profiling._common import checks
 from flax_profiling._profile.delivery import Reporter
 from flax_profiling._profile.limit import Limit

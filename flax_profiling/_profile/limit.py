@@ -8,9 +8,9 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
+import jax
 import psutil
 
-import jax
 from flax_profiling._common.worker import spawn
 from flax_profiling._jax import live
 

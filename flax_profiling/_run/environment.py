@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+
 from flax_profiling._common.processes import stat_fields
 from flax_profiling._common.redact import redact_argv, redact_text
 from flax_profiling._job.status import machine_id

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+
 from flax_profiling._jax.compiling import hide_from_programs
 from flax_profiling._script.functions import Function, flags_of, identity_of
 from flax_profiling._script.observer import Observer

@@ -11,6 +11,7 @@ import time
 import traceback
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
@@ -18,7 +19,6 @@ import pytest
 from orbax.checkpoint._src.serialization import serialization
 
 import flax_profiling as fp
-import jax
 from flax_profiling._checkpoint import archive, contents, writer
 from flax_profiling._checkpoint import callback as checkpoint_callback
 from flax_profiling._checkpoint.folder import Folder

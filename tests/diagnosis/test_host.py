@@ -13,13 +13,13 @@ import time
 import types
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import flax_profiling as fp
-import jax
 from flax_profiling._diagnosis.probes.garbage import Collector
 from flax_profiling._diagnosis.probes.host import probe
 from flax_profiling._diagnosis.probes.host.burst import Burst, Target

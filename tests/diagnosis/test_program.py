@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import flax_profiling as fp
-import jax
 from flax_profiling._diagnosis.probes.program import executables, probe, reading
 from flax_profiling._diagnosis.rules import collective_bound
 from flax_profiling._jax import live

@@ -1,10 +1,10 @@
 import gzip
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
-import jax
 import steps
 from input_pipeline import Dataset, load_corpus
 from model import Transformer, flops_per_token

@@ -2,11 +2,11 @@
 
 import os
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jax
 from flax_profiling._jax import compiling, names
 
 

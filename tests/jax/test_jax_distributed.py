@@ -5,6 +5,7 @@ import signal
 import time
 
 import jax
+
 from flax_profiling._jax import distributed
 from support import processes
 

@@ -3,10 +3,10 @@
 import inspect
 import sys
 
+import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-import jax
 from flax_profiling._jax import live
 from support import processes
 

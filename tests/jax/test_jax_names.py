@@ -4,13 +4,13 @@ import importlib.util
 import re
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from jax.experimental import multihost_utils
 
-import jax
 from flax_profiling._jax import names
 
 

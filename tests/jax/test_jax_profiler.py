@@ -3,11 +3,11 @@
 import inspect
 import threading
 
+import jax
 import pytest
 from jax._src import config, pjit
 from jax._src.profiler import PGLEProfiler
 
-import jax
 from flax_profiling._jax import find, profiler
 
 

@@ -6,10 +6,10 @@ import math
 import statistics
 import time
 
+import jax
 import pytest
 
 import flax_profiling as fp
-import jax
 from flax_profiling._job.status import latest_status
 from flax_profiling._job.timeline import timed_steps
 from support.generated import START, finding, write_attempt, write_totals

@@ -4,11 +4,11 @@ import itertools
 import threading
 import time
 
+import jax
 import pytest
 from jax.experimental import multihost_utils
 
 import flax_profiling as fp
-import jax
 from flax_profiling._job.log.requests import request_capture
 from flax_profiling._profile import delivery, triggers
 from flax_profiling._profile.schedule import Window

@@ -15,9 +15,9 @@ from concurrent import futures
 from pathlib import Path
 from typing import ClassVar
 
+import jax
 import psutil
 
-import jax
 from flax_profiling._common.checks import require
 from flax_profiling._common.errors import ProfilerError, describe, logger
 from flax_profiling._common.redact import redact_argv, redact_config

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
+
 from flax_profiling._common.errors import ProfilerError
 from flax_profiling._common.retry import wait_until
 from flax_profiling._common.worker import in_background

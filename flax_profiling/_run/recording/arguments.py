@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 import jax
+
 from flax_profiling._common.frames import users_frame
 from flax_profiling._common.redact import redact_text
 from flax_profiling._common.text import listed

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._jax.names import COMPILE_STAGES
 from flax_profiling._run.recording.arguments import Arguments

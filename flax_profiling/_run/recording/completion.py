@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+
 from flax_profiling._common.frames import uninterrupted
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._common.worker import spawn

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any, Literal
 
 import jax
+
 from flax_profiling._common.frames import locals_of, outwards
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._jax import names

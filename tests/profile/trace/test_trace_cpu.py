@@ -7,12 +7,12 @@ import sys
 
 import equinox as eqx
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
 from jax._src.lib import _profiler
 
-import jax
 from flax_profiling._profile.trace import summarize_trace
 from flax_profiling._profile.trace.op_names import parse_op_name
 from support.trace_builder import Space, op_times, split

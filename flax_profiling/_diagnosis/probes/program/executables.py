@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-import jax
 from flax_profiling._diagnosis.finding import Line
 from flax_profiling._diagnosis.probes import source
 from flax_profiling._diagnosis.probes.program.reading import Program, read_program

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+
 from flax_profiling._common.errors import describe, logger
 from flax_profiling._common.signals import ignoring_errors
 from flax_profiling._common.worker import spawn

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+
 from flax_profiling._diagnosis.finding import Line
 from flax_profiling._diagnosis.probes import source
 from flax_profiling._diagnosis.probes.program.flops import Op, Walk, total_flops

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-import jax
 from flax_profiling._common import png
 from flax_profiling._common.errors import describe
 from flax_profiling._common.redact import redact_values
