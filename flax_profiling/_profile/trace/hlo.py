@@ -106,7 +106,6 @@ class Program:
         self._sites = CallSites(module.stack_frame_index, function)
 
     def instruction(self, name: str) -> Instruction | None:
-        """Describes the instruction of that name, if there is one."""
         op = self._by_name.get(name)
         if op is None:
             return None

@@ -44,7 +44,7 @@ def op_category(kind: str) -> str:
 
 
 def kernel_category(name: str) -> str:
-    """Classifies a GPU kernel or transfer by its name."""
+    """Of a GPU kernel or transfer."""
     if _COLLECTIVE_KERNEL.search(name):
         return COLLECTIVES
     return COPIES if _COPY_KERNEL.match(name) else COMPUTE

@@ -116,7 +116,6 @@ HloProto = _message_class("HloProto")
 
 
 def text(value: bytes) -> str:
-    """Decodes a text field."""
     return value.decode(errors="replace")
 
 

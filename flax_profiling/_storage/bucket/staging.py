@@ -19,7 +19,7 @@ from flax_profiling._storage.kept import KeptFile
 from flax_profiling._storage.lock import cache_folder
 from flax_profiling._storage.workspace import AppendFile
 
-STAGING_VARIABLE = "FLAX_PROFILING_STAGING_DIR"
+VARIABLE = "FLAX_PROFILING_STAGING_DIR"
 _OWNER = ".owner"
 
 PIECE_SECONDS = 10.0
@@ -32,7 +32,7 @@ _LONGEST_PEER_TOTALS_SECONDS = 3600.0
 
 
 def job_staging_folder(url: str) -> Path:
-    chosen = os.environ.get(STAGING_VARIABLE)
+    chosen = os.environ.get(VARIABLE)
     base = Path(chosen).expanduser().absolute() if chosen else cache_folder() / "staging"
     return base / hashlib.sha256(url.encode()).hexdigest()[:16]
 

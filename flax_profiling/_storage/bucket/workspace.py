@@ -68,7 +68,7 @@ class BucketWorkspace(Workspace):
         if not in_bucket(self.url) and is_mounted_bucket(self.local):
             raise ValueError(
                 f"Files for {self.url} would wait in {self.local}, which is on a mounted bucket "
-                f"too, where they cannot grow. Set {staging.STAGING_VARIABLE} to a folder on a disk."
+                f"too, where they cannot grow. Set {staging.VARIABLE} to a folder on a disk."
             )
         self._bucket.check_writable(self.run_name)
         try:
@@ -77,7 +77,7 @@ class BucketWorkspace(Workspace):
         except OSError as error:
             raise type(error)(
                 f"Cannot stage files for {self.url} in {self.local}: {error.strerror}. "
-                f"Set {staging.STAGING_VARIABLE} to a writable folder."
+                f"Set {staging.VARIABLE} to a writable folder."
             ) from error
 
     def start(self, on_failure: Callable[[str], None]) -> None:

@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -89,19 +89,16 @@ class StepPrograms:
         doubts = [doubt for program in programs for doubt in program.doubts]
         collectives = [each for program in programs for each in program.collectives]
         collectives.sort(key=lambda each: -each.bytes * each.times)
-        memory = self.main.memory
-        return {
+        summary = {
             "name": self.main.name,
             "devices": self.main.devices,
             "flops_per_step": None if self._unknown else flops,
             "uncounted": list(dict.fromkeys(self._unknown + doubts)),
-            "argument_bytes": memory.argument_bytes,
-            "output_bytes": memory.output_bytes,
-            "temporary_bytes": memory.temporary_bytes,
-            "donated_bytes": memory.donated_bytes,
+            **self.main.memory._asdict(),
             "collectives": [each.plain() for each in collectives[:_MAX_COLLECTIVES]],
             "host_callbacks": sum(program.callbacks.total() for program in programs),
         }
+        return cast(events.Program, summary)
 
 
 def describe_results(state: Any, metrics: Any) -> Results:
