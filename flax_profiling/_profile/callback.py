@@ -96,15 +96,7 @@ class ProfileCallback(Builtin):
             tracer = PathwaysTracer(run.info.directory, self.options)
         else:
             tracer = XplaneTracer(self.options)
-        self._windows = Windows(
-            run,
-            self.schedule,
-            self.all_processes,
-            tracer,
-            self.reporters,
-            self.strict,
-            self._limit,
-        )
+        self._windows = Windows(run, self, tracer)
         connect_triggers(run, self._windows, self.schedule.num_steps, self.on_anomaly)
 
     def on_step_begin(self, run: Run, step: Step) -> None:

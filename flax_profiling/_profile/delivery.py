@@ -57,7 +57,7 @@ class Delivery:
         self._note = internals_of(run).note
         self._reporters = reporters
         self._fail = fail
-        self._summaries = Summaries(run)
+        self._given_up = futures.Future[Any]()
         self._unfinished: dict[str, Window] = {}
         self._thread: threading.Thread | None = None
 
@@ -84,7 +84,8 @@ class Delivery:
             return
         # Reporters still get a capture whose summary would miss the deadline.
         self._thread.join(environment.shutdown_seconds() / 2)
-        self._summaries.give_up()
+        if not self._given_up.done():
+            self._given_up.set_result(None)
         self._thread.join(environment.shutdown_seconds() / 2)
         for name, window in self._unfinished.copy().items():
             folder = self._workspace.local / layout.CAPTURES / name
@@ -129,7 +130,7 @@ class Delivery:
             return saved
 
     def _report(self, name: str, window: Window, files: list[Path]) -> None:
-        summary = self._summaries.make(name, window, files, wanted=bool(self._reporters))
+        summary = self._summary(name, window, files)
         if not self._reporters:
             return
         addresses = tuple(map(self._address, files))
@@ -146,6 +147,36 @@ class Delivery:
                     key=f"reporter {index}",
                     step=window.first,
                 )
+
+    def _summary(self, name: str, window: Window, files: list[Path]) -> dict[str, Any] | None:
+        """Process 0 stores a summary. The others make one only for their reporters."""
+        traces = [file for file in files if file.name.endswith(".xplane.pb")]
+        stores = self._run.info.process_index == 0
+        if not traces or not (stores or self._reporters):
+            return None
+        outcome = self._summarize_in_time(traces)
+        if stores:
+            note = {"type": "trace_summary", "name": name, **outcome}
+            self._note(cast(events.TraceSummary, note))
+        problem = outcome.get("summary_error", "")
+        # A step that runs nothing on a device has no ops to list, and that is no fault.
+        if problem and "holds no XLA ops" not in problem:
+            self._run.report_finding(
+                "not_summarised",
+                f"The capture of steps {window.first}-{window.last} is kept, with no summary.",
+                advice=problem,
+                key="",
+                step=window.first,
+            )
+        return outcome.get("summary")
+
+    def _summarize_in_time(self, traces: list[Path]) -> dict[str, Any]:
+        if not self._given_up.done():
+            work = in_background("summary", lambda: _summarize(traces))
+            futures.wait([work, self._given_up], return_when=futures.FIRST_COMPLETED)
+            if work.done():
+                return work.result()
+        return {"summary_error": "The run ended first. Run `flax-profiling trace` on the job."}
 
     def _address(self, file: Path) -> str:
         """Where the file can be read now: in the job folder, or failing that on this disk."""
@@ -166,50 +197,6 @@ class Delivery:
             key=f"capture {window.first}",
             step=window.first,
         )
-
-
-class Summaries:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._note = internals_of(run).note
-        self._given_up = futures.Future[Any]()
-
-    def make(
-        self, name: str, window: Window, files: list[Path], wanted: bool
-    ) -> dict[str, Any] | None:
-        """Process 0 stores a summary. The others make one only if it is `wanted`."""
-        traces = [file for file in files if file.name.endswith(".xplane.pb")]
-        stores = self._run.info.process_index == 0
-        if not traces or not (stores or wanted):
-            return None
-        outcome = self._wait_for(traces)
-        if stores:
-            self._note(
-                cast(events.TraceSummary, {"type": "trace_summary", "name": name, **outcome})
-            )
-        problem = outcome.get("summary_error", "")
-        # A step that runs nothing on a device has no ops to list, and that is no fault.
-        if problem and "holds no XLA ops" not in problem:
-            self._run.report_finding(
-                "not_summarised",
-                f"The capture of steps {window.first}-{window.last} is kept, with no summary.",
-                advice=problem,
-                key="",
-                step=window.first,
-            )
-        return outcome.get("summary")
-
-    def give_up(self) -> None:
-        if not self._given_up.done():
-            self._given_up.set_result(None)
-
-    def _wait_for(self, traces: list[Path]) -> dict[str, Any]:
-        if not self._given_up.done():
-            work = in_background("summary", lambda: _summarize(traces))
-            futures.wait([work, self._given_up], return_when=futures.FIRST_COMPLETED)
-            if work.done():
-                return work.result()
-        return {"summary_error": "The run ended first. Run `flax-profiling trace` on the job."}
 
 
 @handling_a_trace()

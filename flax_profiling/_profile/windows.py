@@ -3,17 +3,20 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from flax_profiling._common.errors import ProfilerError, describe, logger
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._jax.profiler import pgle_calls, pgle_paused
-from flax_profiling._profile.delivery import Delivery, Reporter
-from flax_profiling._profile.limit import Limit
-from flax_profiling._profile.schedule import Schedule, Window
+from flax_profiling._profile.delivery import Delivery
+from flax_profiling._profile.schedule import Window
 from flax_profiling._profile.tracers.base import OWNER, Tracer
 from flax_profiling._profile.tracers.xplane import XplaneTracer
 from flax_profiling._run.run import Run, internals_of
+
+if TYPE_CHECKING:
+    from flax_profiling._profile.callback import ProfileCallback
 
 _ADVICE = "Training goes on, and later windows are still tried."
 _UNLIMITED = "To capture N steps whatever that takes, pass --profile-steps N."
@@ -22,27 +25,18 @@ _UNLIMITED = "To capture N steps whatever that takes, pass --profile-steps N."
 class Windows:
     """Every process follows the same windows, recording or not, so all name a capture alike."""
 
-    def __init__(
-        self,
-        run: Run,
-        schedule: Schedule,
-        all_processes: bool,
-        tracer: Tracer,
-        reporters: Sequence[Reporter],
-        strict: bool,
-        limit: Limit | None,
-    ) -> None:
+    def __init__(self, run: Run, options: "ProfileCallback", tracer: Tracer) -> None:
         self._run = run
-        self._schedule = schedule
-        self._usually_records = all_processes or run.info.process_index == 0
+        self._schedule = options.schedule
+        self._usually_records = options.all_processes or run.info.process_index == 0
         self._tracer = tracer
-        self._strict = strict
-        self._limit = limit
+        self._strict = options.strict
+        self._limit = options._limit
         self._end_watch: Callable[[], str] | None = None
         self._dropped: tuple[Window, str] | None = None
         # Brings an `ask` to every process.
         self.propose: Callable[[int, str, bool], None] = self.ask
-        self._delivery = Delivery(run, reporters, self._fail)
+        self._delivery = Delivery(run, options.reporters, self._fail)
         self._scheduled: Window | None = None
         self._asked: deque[tuple[int, str, bool]] = deque()
         self._open: Window | None = None

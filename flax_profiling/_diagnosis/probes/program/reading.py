@@ -23,7 +23,6 @@ _MAX_HOPS = 20
 
 
 class Argument(NamedTuple):
-    name: str
     # The part on one device, and how many different parts there are.
     array: Array
     pieces: int
@@ -154,7 +153,7 @@ def _cuts(module: Module) -> list[str]:
 def _arguments(module: Module, pieces: list[Pieces]) -> list[Argument]:
     donated = set(module.aliases.values())
     return [
-        Argument(each.op_name, array, len(set(pieces[index])), index in donated)
+        Argument(array, len(set(pieces[index])), index in donated)
         for index, each in enumerate(module.entry.parameters())
         for array in each.arrays
     ]
