@@ -1,6 +1,8 @@
 """Each command gives on gs:// what it gives on a local copy."""
 
 import flax_profiling as fp
+from flax_profiling._profile import triggers
+from flax_profiling._storage.bucket import staging
 from support.cli import cli, refusal
 from support.helpers import fit
 from test_cli_tools import ask_from_inside
@@ -29,6 +31,8 @@ def test_reading_commands(bucket, tmp_path):
     assert bucket.name in refusal("summary", f"{runs}/job")
 
 
-def test_capture(bucket):
+def test_capture(bucket, monkeypatch):
+    monkeypatch.setattr(staging, "PIECE_SECONDS", 0.1)
+    monkeypatch.setattr(triggers, "BUCKET_POLL_SECONDS", 0.1)
     answer, job = ask_from_inside(bucket.url, fp.ProfileCallback(skip_first=None))
     assert answer.code == 0 and [capture["trigger"] for capture in job["captures"]] == ["request"]

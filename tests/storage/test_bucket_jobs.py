@@ -1,15 +1,15 @@
 """Whole jobs that write to gs://, through the real client."""
 
 import json
+import os
 import re
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import flax_profiling as fp
+from flax_profiling._job.log.reader import RunLog
 from flax_profiling._job.summary import Notes
 from flax_profiling._storage.backends import open_workspace
 from flax_profiling._storage.bucket import store as bucket_module
@@ -24,6 +24,7 @@ from support.helpers import (
     wait_until,
     warnings_in,
 )
+from support.processes import Processes
 
 pytest_plugins = ["support.gcs"]
 
@@ -155,33 +156,30 @@ def test_a_failure_first_seen_at_shutdown_is_logged_and_stored(bucket, monkeypat
     assert ["large.bin" in n["message"] for n in notes if n["type"] == "finding"] == [True]
 
 
-KILLED = """
-import os, signal, sys
-import flax_profiling as fp
-from support.helpers import At, fit, wait_until
-from flax_profiling._job.log.reader import RunLog
-from flax_profiling._storage.bucket import store as bucket
+def train_until_killed(url):
+    bucket_module.RETRY_SECONDS = 0.5
 
-bucket.RETRY_SECONDS = 0.5
+    def die(run):
+        run._loop.internals.settle()
+        workspace = run._loop.internals.workspace
 
-def die(run):
-    session = run._loop.internals
-    session.settle()
-    log = lambda: RunLog(session.workspace.store, "job-0").records("metrics", 1)
-    wait_until(lambda: any(6 in record["steps"] for record in log()))
-    sink = next(file for path, file in session.workspace._growing.items() if "tfevents" in path)
-    sink.append(b"\\xff\\0\\0\\0\\0\\0\\0\\0torn")
-    session.workspace.open_growing("job-0/events-0001.jsonl").append(b'{"type":"step","st')
-    os.kill(os.getpid(), signal.SIGKILL)
+        def is_logged():
+            records = RunLog(workspace.store, "job-0").records("metrics", 1)
+            return any(6 in record["steps"] for record in records)
 
-fit(sys.argv[1], fp.MetricsCallback(), At(6, die), max_steps=10)
-"""
+        wait_until(is_logged)
+        sink = next(file for path, file in workspace._growing.items() if "tfevents" in path)
+        sink.append(b"\xff\0\0\0\0\0\0\0torn")
+        workspace.open_growing("job-0/events-0001.jsonl").append(b'{"type":"step","st')
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    fit(url, fp.MetricsCallback(), At(6, die), max_steps=10)
 
 
 def test_the_attempt_after_a_kill_sends_what_is_left(bucket, tmp_path):
     bucket.fail(503, match="manifest|jsonl|tfevents", kinds=["upload"])
-    killed = subprocess.run([sys.executable, "-c", KILLED, bucket.url], timeout=120, check=False)
-    assert killed.returncode == -signal.SIGKILL
+    with Processes(train_until_killed, bucket.url) as killed:
+        assert killed.wait() == [-signal.SIGKILL], killed.output()
     bucket.heal()
     result = fit(bucket.url, fp.MetricsCallback(), fp.GoodputCallback(), start_step=4, max_steps=8)
     assert [attempt["status"] for attempt in summary(result)["history"]] == ["lost", "finished"]

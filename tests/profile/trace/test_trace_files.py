@@ -60,7 +60,7 @@ def child_reading(pipe, parent):
         [child] = [
             each
             for each in parent.children()
-            if each.status() != psutil.STATUS_ZOMBIE and "trace.child" in " ".join(each.cmdline())
+            if each.status() != psutil.STATUS_ZOMBIE and "trace.summary" in " ".join(each.cmdline())
         ]
         yield child, writer
 
