@@ -7,6 +7,7 @@ import orbax.checkpoint as ocp
 from packaging.version import Version
 
 from flax_profiling._jax import checkpointer
+from flax_profiling._job.log.checkpoints import COMMITTED, METADATA, UNFINISHED
 
 
 def save(path, prepare, **options):
@@ -27,11 +28,18 @@ def test_orbax_has_us_prepare_the_destination_before_it_writes(tmp_path):
     assert os.listdir(tmp_path) == ["1"]
 
 
-def test_a_save_in_place_renames_no_folder(tmp_path):
+def names_before_the_commit(folder, **options):
     found = []
-    options = ocp.AsyncOptions(
-        post_finalization_callback=lambda: found.extend(os.listdir(tmp_path))
-    )
-    save(tmp_path / "1", list, temporary_path_class=checkpointer.IN_PLACE, async_options=options)
-    assert found == ["1"]
-    assert (tmp_path / "1/commit_success.txt").exists()
+    hooks = ocp.AsyncOptions(post_finalization_callback=lambda: found.extend(os.listdir(folder)))
+    save(folder / "1", list, async_options=hooks, **options)
+    return found
+
+
+def test_a_save_in_place_renames_no_folder(tmp_path):
+    assert names_before_the_commit(tmp_path, temporary_path_class=checkpointer.IN_PLACE) == ["1"]
+    assert (tmp_path / "1" / COMMITTED).exists()
+
+
+def test_a_checkpoint_has_the_names_that_readers_look_for(tmp_path):
+    assert names_before_the_commit(tmp_path) == [f"1{UNFINISHED}"]
+    assert (tmp_path / "1" / METADATA).exists()

@@ -16,6 +16,9 @@ def exchange_and_preempt():
     before = distributed.preemption_is_noticed()
     client.wait_at_barrier("canary", 60_000)
     other = client.key_value_try_get(f"canary/{1 - index}")
+    assert client.blocking_key_value_get("canary/0", 60_000) == "0"
+    assert sorted(client.key_value_dir_get("canary/")) == [("canary/0", "0"), ("canary/1", "1")]
+    client.key_value_delete("absent/")
     if index == 1:
         os.kill(os.getpid(), signal.SIGTERM)
     deadline = time.monotonic() + 60

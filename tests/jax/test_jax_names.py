@@ -121,3 +121,9 @@ def test_orbax_announces_saves_and_restores(heard, tmp_path):
     assert ours - {event for event, _ in heard} == set()
     assert all(event.startswith(names.ORBAX_EVENTS) for event in ours)
     assert names.RESTORE_START_TIME in ocp.Checkpointer.restore.__code__.co_varnames
+
+
+def test_the_modules_of_orbaxs_checkpointers_say_what_they_are():
+    sync, background = (each.save.__module__ for each in (ocp.Checkpointer, ocp.AsyncCheckpointer))
+    assert "checkpointers" in sync and "checkpointers" in background
+    assert "async" in background and "async" not in sync
