@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from flax_profiling._checkpoint.ledger import Ledger
 from flax_profiling._checkpoint.notes import Damaged, Notes, parsed
 from flax_profiling._checkpoint.retention import Retention
 from flax_profiling._common.errors import logger
+from flax_profiling._common.retry import wait_until
 from flax_profiling._job.log import checkpoints, layout
 from flax_profiling._job.log.checkpoints import COMMITTED, METADATA, STEP, UNFINISHED
 from flax_profiling._run.cluster.cluster import Cluster
@@ -198,9 +198,7 @@ class Folder:
 
 
 def _appears(path: Path) -> bool:
-    deadline = time.monotonic() + _VISIBLE_SECONDS
-    while not (path.parent.is_dir() and path.name in os.listdir(path.parent)):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.1)
-    return True
+    def is_listed() -> bool:
+        return path.parent.is_dir() and path.name in os.listdir(path.parent)
+
+    return wait_until(is_listed, _VISIBLE_SECONDS, 0.1)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from flax_profiling._common import text
 from flax_profiling._run.template import is_bare, is_function, is_maker, is_nnx, opened
 
 _PYTHON = (bool, int, float, complex)
@@ -112,8 +113,7 @@ def as_stored(state: Any) -> dict[str, Any]:
 
 
 def listed(names: list[str], separator: str = ", ") -> str:
-    more = [f"and {len(names) - _MAX_LISTED} more"] * (len(names) > _MAX_LISTED)
-    return separator.join(names[:_MAX_LISTED] + more)
+    return text.listed(names, _MAX_LISTED, separator)
 
 
 def kind_of(leaf: Any) -> str:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from flax_profiling._common import text
 from flax_profiling._diagnosis.finding import Finding, Json, Kind, is_of_last_attempt
 from flax_profiling._diagnosis.rule import Context, Findings, Rule
 from flax_profiling._job.log.layout import Event
@@ -91,5 +92,4 @@ def matches(name: str, key: str) -> bool:
 
 
 def listed(keys: Sequence[str]) -> str:
-    more = f" and {len(keys) - _MAX_LISTED} more" if len(keys) > _MAX_LISTED else ""
-    return ", ".join(keys[:_MAX_LISTED]) + more
+    return text.listed(keys, _MAX_LISTED)
