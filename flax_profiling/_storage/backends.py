@@ -5,7 +5,7 @@ from pathlib import Path
 
 from flax_profiling._storage.address import Location, in_bucket, is_mounted_bucket, resolve
 from flax_profiling._storage.bucket.workspace import BucketWorkspace
-from flax_profiling._storage.local import LocalStore, LocalWorkspace
+from flax_profiling._storage.local import LocalStore
 from flax_profiling._storage.mount import MountStore
 from flax_profiling._storage.store import ObjectStore, Store
 from flax_profiling._storage.workspace import Workspace
@@ -32,7 +32,7 @@ def open_workspace(url: str, run_name: str) -> Workspace:
     if isinstance(store, ObjectStore):
         workspace: Workspace = BucketWorkspace(store, run_name)
     else:
-        workspace = LocalWorkspace(url, Path(url), run_name)
+        workspace = Workspace(store, Path(url), run_name)
     _live[url, int(run_name.rpartition("-")[2])] = workspace
     return workspace
 

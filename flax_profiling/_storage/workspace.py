@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from flax_profiling._storage.store import Store
@@ -35,23 +36,27 @@ class AppendFile:
 class Workspace:
     """Files are written under `local` and read under `url`. Paths are relative to both.
 
-    Where the two are one folder there is nothing to deliver, and the defaults do nothing.
+    On a disk the two are one folder, so there is nothing to deliver. A bucket has a subclass.
     """
 
-    store: Store
-
-    # How often it is worth calling `put_back`.
-    check_seconds = 1.0
-
-    def __init__(self, url: str, local: Path, run_name: str) -> None:
-        self.url = url
+    def __init__(self, store: Store, local: Path, run_name: str) -> None:
+        self.store = store
+        self.url = store.url
         self.local = local
         self.run_name = run_name
-        self._small: dict[str, bytes] = {}
 
     def check(self) -> None:
         """Raises unless the folder can be written. Comes before any read or write."""
-        raise NotImplementedError
+        folder = self.local / self.run_name
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+                probe.write(b"\n")
+        except OSError as error:
+            raise type(error)(
+                f"Cannot write to {self.local}: {error.strerror}. "
+                "Pass an output_dir that is a writable folder."
+            ) from error
 
     def start(self, on_failure: Callable[[str], None]) -> None:
         """Begins background delivery. `on_failure` gets a message for each failed delivery."""
@@ -59,7 +64,6 @@ class Workspace:
     def write(self, path: str, data: bytes) -> None:
         """Stores a small file that will not change."""
         write_whole(self.local / path, data)
-        self._small[path] = data
         self.deliver(path)
 
     def replace(self, path: str, data: bytes) -> None:
@@ -68,14 +72,10 @@ class Workspace:
 
     def reserve(self, path: str, data: bytes) -> bool:
         """As `write`, but False if any machine has written `path` first."""
-        raise NotImplementedError
+        return _write_new(self.local / path, data)
 
     def open_growing(self, path: str) -> AppendFile:
-        raise NotImplementedError
-
-    def put_back(self) -> bool:
-        """Writes again what was deleted of this attempt's files, and says whether anything was."""
-        raise NotImplementedError
+        return AppendFile(self.local / path)
 
     def deliver(self, path: str) -> None:
         """Announces that `local / path` is finished and will not change. Never blocks."""
@@ -93,11 +93,6 @@ class Workspace:
 
 def write_whole(path: Path, *parts: bytes | memoryview) -> None:
     """Writes under a hidden name and renames, so that nobody reads half a file."""
-    write_all(path, parts)
-
-
-def write_all(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    """As `write_whole`, for more than fits in memory."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{os.urandom(6).hex()}.partial")
     try:
@@ -108,7 +103,7 @@ def write_all(path: Path, parts: Iterable[bytes | memoryview]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_new(path: Path, data: bytes) -> bool:
+def _write_new(path: Path, data: bytes) -> bool:
     """As `write_whole`, but False if the name is taken. Of two that try at once, one succeeds."""
     partial = path.with_name(f".{os.urandom(6).hex()}.partial")
     try:

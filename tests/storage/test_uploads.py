@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -59,6 +60,15 @@ def leave(workspace, path, data):
 
 def stored(bucket, path):
     return b"".join(open_store(bucket.url).chunks(path))
+
+
+def test_clearing_the_cache_folder_loses_no_record(bucket, begin):
+    workspace = begin()
+    workspace.open_growing(LOG).append(b"one\n")
+    shutil.rmtree(workspace.local)
+    workspace.open_growing(LOG).append(b"two\n")
+    workspace.close(60)
+    assert (stored(bucket, LOG), workspace.failures) == (b"one\ntwo\n", [])
 
 
 def test_pieces_go_up_unasked_and_leave_the_disk(bucket, begin, monkeypatch):

@@ -15,9 +15,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from flax_profiling._storage import pieces
-from flax_profiling._storage.kept import KeptFile
 from flax_profiling._storage.lock import cache_folder
-from flax_profiling._storage.workspace import AppendFile
+from flax_profiling._storage.workspace import AppendFile, write_whole
 
 VARIABLE = "FLAX_PROFILING_STAGING_DIR"
 _OWNER = ".owner"
@@ -102,13 +101,14 @@ class StagedFile(AppendFile):
         path.parent.mkdir(parents=True, exist_ok=True)
         self.path = path
         self.size = 0
-        self._piece: KeptFile | None = None
+        self._piece: AppendFile | None = None
         self._lock = threading.Lock()
 
     def append(self, records: bytes) -> None:
         with self._lock:
             if self._piece is None:
-                self._piece = KeptFile(Path(pieces.piece_name(str(self.path), self.size, None)))
+                piece = AppendFile(Path(pieces.piece_name(str(self.path), self.size, None)))
+                self._piece, self._reader = piece, piece.path.open("rb")
             self._piece.append(records)
             self.size += len(records)
 
@@ -119,12 +119,15 @@ class StagedFile(AppendFile):
     def cut(self) -> Path | None:
         """Ends the open piece, and returns it if it holds anything."""
         with self._lock:
-            if self._piece is None:
+            if (piece := self._piece) is None:
                 return None
-            self._piece.put_back()  # Somebody may have cleared the cache folder.
-            sealed = _seal(self._piece.path, self._piece.size)
-            piece, self._piece = self._piece, None
-            piece.close(keep=False)
+            # Somebody may have cleared the cache folder. A deleted file is kept while it is open.
+            if not piece.path.exists() or piece.path.stat().st_size < piece.size:
+                self._reader.seek(0)
+                write_whole(piece.path, self._reader.read())
+            sealed, self._piece = _seal(piece.path, piece.size), None
+            self._reader.close()
+            piece.close()
             return sealed
 
     def close(self) -> None:
@@ -157,10 +160,6 @@ def _whole_records(file: Path) -> int:
 
 def _this_host() -> bytes:
     return os.fsencode(socket.gethostname())
-
-
-def is_leader(run: str) -> bool:
-    return run.endswith("-0")
 
 
 def piece_seconds(path: str, age: float) -> float:
@@ -204,4 +203,4 @@ def _is_notes(path: str) -> bool:
 def _can_wait(path: str) -> bool:
     """The bulk of what a process other than 0 writes. Its findings and sinks cannot wait."""
     ours = _name(path).startswith(("events-", "metrics-", "totals-", "notes-"))
-    return ours and not _is_notes(path) and not is_leader(path.partition("/")[0])
+    return ours and not _is_notes(path) and not path.partition("/")[0].endswith("-0")

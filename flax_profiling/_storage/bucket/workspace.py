@@ -1,6 +1,5 @@
 """A job folder in a bucket or on its mount: written on this machine, and sent in the background."""
 
-import contextlib
 import functools
 import io
 import threading
@@ -15,10 +14,9 @@ from flax_profiling._storage import pieces
 from flax_profiling._storage.address import in_bucket, is_mounted_bucket
 from flax_profiling._storage.bucket import staging
 from flax_profiling._storage.bucket.uploader import Uploader, reason
-from flax_profiling._storage.kept import HEAD_BYTES
 from flax_profiling._storage.local import LocalStore
 from flax_profiling._storage.store import Listing, ObjectStore, Store
-from flax_profiling._storage.workspace import Workspace, write_whole
+from flax_profiling._storage.workspace import Workspace
 
 # Sinks write a checkpoint's step just after it begins.
 _HURRY_SECONDS = 0.5
@@ -46,18 +44,15 @@ class _WithUnsent(Store):
 
 class BucketWorkspace(Workspace):
     def __init__(self, bucket: ObjectStore, run_name: str) -> None:
-        super().__init__(bucket.url, staging.job_staging_folder(bucket.url) / run_name, run_name)
-        leads = staging.is_leader(run_name)
-        self.check_seconds = staging.LONGEST_LOG_SECONDS if leads else staging.LONGEST_PEER_SECONDS
+        local = staging.job_staging_folder(bucket.url) / run_name
+        super().__init__(_WithUnsent(bucket), local, run_name)
         self._bucket = bucket
-        self.store = _WithUnsent(self._bucket)
         self._stages = [staging.Stage(self.local)]
         self._uploader = Uploader(self._bucket, self._fail)
         self._growing: dict[str, staging.StagedFile] = {}
         self._cadence = staging.Cadence()
         self._replacements: dict[str, bytes] = {}
         self._replacing: threading.Thread | None = None
-        self._first_pieces: dict[str, bytes] = {}
         self._on_failure: Callable[[str], None] = logger.warning
         self._failed = False
         self._hurried = threading.Event()
@@ -95,9 +90,7 @@ class BucketWorkspace(Workspace):
 
     def reserve(self, path: str, data: bytes) -> bool:
         try:
-            if reserved := self._bucket.create(path, io.BytesIO(data)):
-                self._small[path] = data
-            return reserved
+            return self._bucket.create(path, io.BytesIO(data))
         except OSError:
             # The uploader keeps trying, reports the failure, and overwrites nothing either.
             self.write(path, data)
@@ -110,16 +103,6 @@ class BucketWorkspace(Workspace):
         if path not in self._growing:
             self._growing[path] = staging.StagedFile(self.local / path)
         return self._growing[path]
-
-    def put_back(self) -> bool:
-        """Sent pieces have left the disk, so only the start of each file comes back."""
-        unsent = self._uploader.unsent().values()
-        if all(path in unsent or self._bucket.has(path) for path in self._small):
-            return False
-        for path, data in (self._first_pieces | self._small).items():
-            write_whole(self.local / path, data)
-            self.deliver(path)
-        return True
 
     def deliver(self, path: str) -> None:
         self._uploader.add(self.local / path, path)
@@ -205,12 +188,7 @@ class BucketWorkspace(Workspace):
             self._fail(f"Cannot prepare {self.local / path} for upload: {describe(error)}.")
             return False
         if piece is not None:
-            name = piece.relative_to(self.local).as_posix()
-            if pieces.split_name(name)[1] < HEAD_BYTES:
-                with contextlib.suppress(OSError):
-                    if piece.stat().st_size < 4 * HEAD_BYTES:
-                        self._first_pieces[name] = piece.read_bytes()
-            self.deliver(name)
+            self.deliver(piece.relative_to(self.local).as_posix())
         return piece is not None
 
     def _fail(self, message: str) -> None:
