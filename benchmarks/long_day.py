@@ -16,7 +16,7 @@ from pathlib import Path
 
 import flax_profiling as fp
 from flax_profiling._profile.triggers import BUCKET_POLL_SECONDS
-from flax_profiling._run.ownership import BUCKET_SECONDS
+from flax_profiling._run.recording.ownership import BUCKET_SECONDS
 from flax_profiling._storage.backends import open_workspace
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -60,8 +60,6 @@ def requests(bucket: Bucket, run: str, seconds: int) -> int:
         workspace._send_due(age, hurried=age % CHECKPOINT_SECONDS == 0)
         while workspace._uploader.unsent():
             time.sleep(0.001)
-        if age % workspace.check_seconds == 0:
-            workspace.put_back()
     workspace.close(60)
     print(f"{run}: {dict(bucket.requests)}; {len(bucket.names())} objects")
     return bucket.requests.total()

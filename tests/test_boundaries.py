@@ -17,9 +17,9 @@ WITH_INTERNALS = ("_checkpoint/", "_profile/", "_diagnosis/")
 
 
 def private_members_of_run():
-    tree = ast.parse(inspect.getsource(fp.Run))
+    tree = ast.parse(inspect.getsource(fp.Run) + inspect.getsource(fp.Run.__base__))
     names = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    return {name for name in names | set(vars(fp.Run)) if name[0] == "_" and name[:2] != "__"}
+    return {name for name in names | set(dir(fp.Run)) if name[0] == "_" and name[:2] != "__"}
 
 
 def trespasses(path, source):
@@ -44,7 +44,7 @@ def trespasses(path, source):
             for name in (f"{node.module}.{alias.name}" for alias in node.names):
                 module = name.removeprefix("flax_profiling._run.")
                 module = module.removeprefix("recording.").partition(".")[0]
-                allowed = OPEN_MODULES | ({"onlooker", "answer"} if "_script/" in path else set())
+                allowed = OPEN_MODULES | ({"watched", "answer"} if "_script/" in path else set())
                 if name.startswith("flax_profiling._run.") and module not in allowed:
                     found.append(module)
         if "internals_of" in names and not path.startswith(WITH_INTERNALS):
@@ -59,11 +59,11 @@ def test_nothing_reaches_past_the_public_run():
 @pytest.mark.parametrize(
     ("path", "source", "found"),
     [
-        ("_metrics/goodput.py", "run._loop.session", ["_loop"]),
+        ("_metrics/goodput.py", "run._loop.recording", ["_loop"]),
         ("_profile/windows.py", "self._run._settings", ["_settings"]),
-        ("_metrics/sinks/base.py", "getattr(run, '_opened')", ["_opened"]),
-        ("_metrics/sinks/base.py", "from flax_profiling._run.session import Session", ["session"]),
-        ("_metrics/sinks/base.py", "from flax_profiling._run import loop", ["loop"]),
+        ("_metrics/sinks/base.py", "getattr(run, '_recording')", ["_recording"]),
+        ("_metrics/sinks/base.py", "from flax_profiling._run.control import Control", ["control"]),
+        ("_metrics/sinks/base.py", "from flax_profiling._run import startup", ["startup"]),
         ("_metrics/progress.py", "internals_of(run)", ["internals_of"]),
         ("_metrics/progress.py", "private_jax.coordination_client()", ["the private client"]),
         ("_run/stop/stopping.py", "private_jax.coordination_client()", ["the private client"]),

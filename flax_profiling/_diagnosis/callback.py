@@ -15,7 +15,7 @@ from flax_profiling._diagnosis.probes.restart import RestartProbe
 from flax_profiling._diagnosis.probes.watchdog import Watchdog
 from flax_profiling._diagnosis.rules import RULES
 from flax_profiling._run.callback import Builtin
-from flax_profiling._run.run import Run
+from flax_profiling._run.run import Run, internals_of
 
 # The end hooks run in reverse, so the program is read before a crash is recorded.
 _PROBES = (
@@ -55,8 +55,6 @@ class HealthCallback(Builtin):
         ```
     """
 
-    _advises = True
-
     def __init__(
         self,
         *,
@@ -83,6 +81,7 @@ class HealthCallback(Builtin):
         )
 
     def on_run_begin(self, run: Run) -> None:
+        internals_of(run).prints_answer = True
         diagnosis = Diagnosis(
             run,
             RULES,

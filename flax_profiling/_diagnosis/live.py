@@ -30,9 +30,8 @@ class Diagnosis(Builtin):
     def __init__(self, run: Run, rules: Iterable[type[Rule]], **options: Any) -> None:
         self._run, self._engine = run, internals_of(run)
         options |= {"process": run.info.process_index, "processes": run.info.process_count}
-        options["saves_are_announced"] = any(
-            getattr(each, "_restores", 0) for each in run.callbacks
-        )
+        options["saves_are_announced"] = self._engine.can_restore
+        self._engine.has_diagnosis = True
         self.judge = Judge(rules, options)
         self.context = self.judge.context
         self.holdups = HoldupProbe(run.now)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from flax_profiling._common.errors import describe
-from flax_profiling._common.worker import Ticker, spawn
+from flax_profiling._common.worker import spawn
 from flax_profiling._diagnosis.live import TIMING_RULES, Diagnosis
 from flax_profiling._job.log import events, layout, requests
 from flax_profiling._job.log.layout import Event
@@ -41,7 +41,7 @@ def connect_triggers(run: Run, windows: Windows, num_steps: int, on_anomaly: boo
     windows.propose = ask
 
     def detect_slow_steps() -> None:
-        if not any(isinstance(callback, Diagnosis) for callback in run.callbacks):
+        if not engine.has_diagnosis:
             run.add_callback(Diagnosis(run, TIMING_RULES))
 
     if on_anomaly:
@@ -65,10 +65,10 @@ class _Requests(Builtin):
         self._seen: set[str] = set()
         self._failures = 0
         seconds = BUCKET_POLL_SECONDS if store.remote else LOCAL_POLL_SECONDS
-        self._ticker = Ticker("requests", seconds, self._poll)
+        internals_of(run).folder.add(self._poll, seconds)
 
     def on_run_end(self, run: Run, error: BaseException | None) -> None:
-        self._ticker.stop(1.0)
+        internals_of(run).folder.remove(self._poll)
 
     def _poll(self) -> None:
         run, store = self._run, self._store

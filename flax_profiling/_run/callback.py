@@ -158,8 +158,6 @@ class Builtin(Callback):
     _raises: ClassVar[bool] = False
     # Whether it brings back the state of an earlier attempt, which is asked before a run begins.
     _restores: ClassVar[bool] = False
-    # Whether a run that has it ends by printing the ranked answer.
-    _advises: ClassVar[bool] = False
     # Whether a second one in the same run could only get in the way.
     _single: ClassVar[bool] = True
 

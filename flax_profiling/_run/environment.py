@@ -19,6 +19,7 @@ from flax_profiling._job.status import machine_id
 _PACKAGES = ("flax_profiling", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "libtpu")
 _FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 _first_run = True
+_before_first_run: list[Callable[[], object]] = []
 
 
 def make_clock() -> Callable[[], float]:
@@ -33,15 +34,21 @@ def in_notebook() -> bool:
     return hasattr(sys, "ps1") or (ipython is not None and ipython.get_ipython() is not None)
 
 
-def seconds_before_run() -> float:
-    """How long a script took to reach its first run. Nothing for any other run."""
+def announce_run() -> float:
+    """Returns how long a script took to reach its first run, and nothing for any other run."""
     global _first_run
+    while _before_first_run:
+        _before_first_run.pop()()
     first, _first_run = _first_run, False
     return process_age() if first and not in_notebook() else 0.0
 
 
-def has_had_a_run() -> bool:
-    return not _first_run
+def before_first_run(action: Callable[[], object]) -> None:
+    """Calls `action` when this process opens a `Run`, or now if it has had one."""
+    if _first_run:
+        _before_first_run.append(action)
+    else:
+        action()
 
 
 def process_age() -> float:

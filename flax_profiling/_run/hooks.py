@@ -39,23 +39,6 @@ def checked(callbacks: Iterable[Callback]) -> list[Callback]:
     return result
 
 
-class CleanUp:
-    """Runs every step of a clean-up and keeps the first error, which no later one hides."""
-
-    def __init__(self, error: BaseException | None) -> None:
-        self.error = error
-
-    def run(self, action: Callable[..., object], *arguments: Any) -> None:
-        try:
-            action(*arguments)
-        except BaseException as error:
-            if self.error is None:
-                self.error = error
-            elif error is not self.error:
-                logger.warning("Cleaning up failed too: %s", describe(error))
-                self.error.add_note(f"Cleaning up failed too: {describe(error)}")
-
-
 class Hooks:
     """Lists only the hooks that are overridden, so that the rest cost nothing."""
 
@@ -64,21 +47,19 @@ class Hooks:
         self._findings = findings
         self._observers = observers
         self._inbox: Inbox | None = None
-        self.advises = False
         self.step_begin: tuple[Hook, ...] = ()
         self.step_end: tuple[Hook, ...] = ()
         self._event: tuple[Hook, ...] = ()
-        self._run_end: tuple[Hook, ...] = ()
-        self._run_closed: tuple[Hook, ...] = ()
+        self.run_end: tuple[Hook, ...] = ()
+        self.run_closed: tuple[Hook, ...] = ()
 
     def begin(self, callback: Callback) -> None:
         callback.on_run_begin(self._run)
-        self.advises |= getattr(callback, "_advises", False)
         self.step_begin += self._bound(callback, "on_step_begin")
         self._event += self._bound(callback, "on_event")
         self.step_end = self._bound(callback, "on_step_end") + self.step_end
-        self._run_end = self._bound(callback, "on_run_end") + self._run_end
-        self._run_closed = self._bound(callback, "on_run_closed") + self._run_closed
+        self.run_end = self._bound(callback, "on_run_end") + self.run_end
+        self.run_closed = self._bound(callback, "on_run_closed") + self.run_closed
         if self._event and self._inbox is None:
             self._inbox = self._observers.inbox("on_event")
         for derive in self._bound(callback, "derive_metrics"):
@@ -106,18 +87,9 @@ class Hooks:
             for _ in range(len(waiting)):
                 self.call(self._event, waiting.popleft())
 
-    def end(self, clean_up: CleanUp) -> None:
-        failure = clean_up.error
-        for hook in self._run_end:
-            clean_up.run(self.call, [hook], failure)
-
-    def close(self, clean_up: CleanUp) -> None:
-        for hook in self._run_closed:
-            clean_up.run(self.call, [hook])
-
     def release(self) -> None:
         """No hook is called again, and no callback is kept alive."""
-        self.step_begin = self.step_end = self._event = self._run_end = self._run_closed = ()
+        self.step_begin = self.step_end = self._event = self.run_end = self.run_closed = ()
         self._observers.release()
 
     def _bound(self, callback: Callback, name: str) -> tuple[Hook, ...]:

@@ -1,57 +1,62 @@
-"""What checkpoints and the profiler need beyond the public `Run`. Nothing else may use it."""
+"""What checkpoints, the profiler and diagnosis need beyond the public `Run`. None else may."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-from flax_profiling._run import environment
 from flax_profiling._run.data.cursor import Cursor
-from flax_profiling._run.session import Session
+from flax_profiling._run.recording.recording import Recording
+from flax_profiling._run.stop.stopping import Stopping
 from flax_profiling._run.template import Restorer
 
 
-class Internals:
-    """Restoring, agreement between processes, and the records of saves and captures."""
+class RecordingInternals:
+    """Agreement between processes, the shared threads, and records of their own."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self.settings = session.settings
-        self.workspace = session.workspace
-        self.cluster = session.cluster
-        self.check_ownership = session.ownership.check
-        self.spoil = session.stop.spoil
-        self.emit = session.recorder.emit
-        self.store = session.recorder.store
-        self.note = session.recorder.note
-        self.cursor = Cursor(session)
-        self.restorer: Restorer | None = None
-        # Called once the first step's number is known. They may still refuse the start.
-        self.on_start: list[Callable[[], object]] = []
-        # Called with a proposal of their topic, at the same point of the loop on every process.
-        self.on_decision: dict[str, Callable[[Any], object]] = {}
-        # Called after the processes have parted. The attempt ends only when these have returned.
-        self.on_ending: list[Callable[[], object]] = []
+    # Whether a callback brings back the state of an earlier attempt.
+    can_restore = False
+    # Whether the run has rules that judge its steps, and whether it ends with the ranked answer.
+    has_diagnosis = prints_answer = False
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self.settings = recording.settings
+        self.workspace = recording.workspace
+        self.cluster = recording.cluster
+        self.monitor = recording.monitor
+        self.folder = recording.folder
+        self.check_ownership = recording.ownership.check
+        self.emit = recording.recorder.emit
+        self.store = recording.recorder.store
+        self.note = recording.recorder.note
+        self.on_start = recording.on_start
+        self.on_decision = recording.on_decision
+        self.on_ending = recording.on_ending
 
     @property
     def state(self) -> Any:
         """The one that was reported last, or else restored."""
-        return self._session.position.state
+        return self._recording.loop.state
 
     @property
     def has_started(self) -> bool:
-        return self._session.position.start_step is not None
+        return self._recording.loop.start_step is not None
 
     @property
     def pending_steps(self) -> int:
-        return self._session.steps.pending
+        return self._recording.steps.pending
+
+
+class Internals(RecordingInternals):
+    """A run with Control can also be restored and saved."""
+
+    def __init__(self, recording: Recording, stopping: Stopping, cursor: Cursor) -> None:
+        super().__init__(recording)
+        self._stopping = stopping
+        self.spoil = stopping.spoil
+        self.cursor = cursor
+        self.restorer: Restorer | None = None
 
     def settle(self, timeout: float = math.inf) -> bool:
-        """Waits until the built-ins have seen every dispatched step, and hurries its delivery.
-
-        False if one of them has found a value that makes the state not worth saving.
-        """
-        session = self._session
-        session.steps.drain(timeout)
-        session.recorder.flush(environment.shutdown_seconds())
-        session.recorder.log.hurry()
-        return not session.stop.spoils_state
+        """Waits for the built-ins. False if one has found the state not worth saving."""
+        self._recording.settle(timeout)
+        return not self._stopping.spoils_state

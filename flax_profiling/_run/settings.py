@@ -16,8 +16,6 @@ class Settings:
     config: Any
     max_steps: int | None
     start_step: int | None
-    # It only observes: it takes no signal, and its loop waits for no other process.
-    passive: bool = False
 
 
 def checked_settings(

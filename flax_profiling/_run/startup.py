@@ -6,7 +6,7 @@ import json
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from flax_profiling._common.errors import describe
 from flax_profiling._common.redact import redact_argv, redact_config
@@ -21,14 +21,27 @@ from flax_profiling._storage.lock import JobLock
 from flax_profiling._storage.workspace import Workspace
 
 
+class Attempt(NamedTuple):
+    """What the processes have agreed on, with this one's clock and the time of its start."""
+
+    settings: Settings
+    cluster: Cluster
+    info: RunInfo
+    workspace: Workspace
+    now: Callable[[], float]
+    start_time: float
+
+
 def prepare_attempt(
     settings: Settings,
     cluster: Cluster,
-    can_restore: bool,
+    now: Callable[[], float],
     facts: dict[str, Any],
     stack: contextlib.ExitStack,
-) -> tuple[RunInfo, Workspace]:
+    can_restore: bool = False,
+) -> Attempt:
     """Stores a manifest with `facts`, unless the start is refused. `stack` gets the lock."""
+    facts = {**facts, "max_steps": settings.max_steps}
     # If this process cannot open its run, the others must not wait for it.
     stack.push(lambda _type, error, _trace: cluster.close(error))
     name = settings.name or "run"
@@ -70,7 +83,8 @@ def prepare_attempt(
     info = dataclasses.replace(info, attempt=cluster.gather(info.attempt)[0])
     if cluster.index != 0:
         _store_manifest(workspace.write, info, facts)
-    return info, workspace
+    settings = dataclasses.replace(settings, config=None)  # It is stored, and may hold arrays.
+    return Attempt(settings, cluster, info, workspace, now, facts["start_time"])
 
 
 def _store_manifest(

@@ -29,8 +29,8 @@ class Template:
     """
 
     def __init__(self) -> None:
-        self.is_held = False
-        self._pairs: dict[int, tuple[weakref.ref[jax.Array], jax.Array]] = {}
+        # Each array of the template that may be alive, with the one that was read in its place.
+        self.pairs: dict[int, tuple[weakref.ref[jax.Array], jax.Array]] = {}
         self._steps = 0
 
     def fill(self, state: Any, restorer: Restorer | None) -> tuple[Any, int]:
@@ -47,31 +47,26 @@ class Template:
         state, step = restorer(state)
         for index, pair in enumerate(zip(given, jax.tree.leaves(opened(state)), strict=True)):
             self._watch(index, *pair)
-        self.is_held = bool(self._pairs)
         return state, step
 
     def after_step(self) -> None:
-        """Comes after each step for as long as `is_held`."""
+        """Comes after each step for as long as there are `pairs`."""
         self._steps += 1
-        for index in list(self._pairs):
+        for index in list(self.pairs):
             self._review(index)
         if self._steps == _WATCHED_STEPS:
             self._give_up()
-        self.is_held = bool(self._pairs)
-
-    def release(self) -> None:
-        self._pairs.clear()
 
     def _watch(self, index: int, old: Any, new: Any) -> None:
         if new is old or not (isinstance(old, jax.Array) and isinstance(new, jax.Array)):
             return
         # A step may treat an array of another type or place differently.
         if old.dtype == new.dtype and old.sharding.is_equivalent_to(new.sharding, old.ndim):
-            pairs = self._pairs
+            pairs = self.pairs
             pairs[index] = weakref.ref(old, lambda _: pairs.pop(index, None)), new
 
     def _review(self, index: int) -> None:
-        if (pair := self._pairs.pop(index, None)) is None or (old := pair[0]()) is None:
+        if (pair := self.pairs.pop(index, None)) is None or (old := pair[0]()) is None:
             return
         if pair[1].is_deleted():
             if not old.is_deleted():
@@ -81,11 +76,11 @@ class Template:
         old_ref, new_ref = pair[0], weakref.ref(pair[1])
         del pair
         if (new := new_ref()) is not None:
-            self._pairs[index] = old_ref, new
+            self.pairs[index] = old_ref, new
 
     def _give_up(self) -> None:
-        size = sum(new.nbytes for _, new in list(self._pairs.values()))
-        self._pairs.clear()
+        size = sum(new.nbytes for _, new in list(self.pairs.values()))
+        self.pairs.clear()
         if size >= _NOTABLE_BYTES:
             logger.warning(
                 "Since the restore, %d MB of the state that the step neither donates nor replaces "

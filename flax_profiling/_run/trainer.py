@@ -110,15 +110,8 @@ class Trainer:
                 f"epochs={epochs} needs data that can be read again, but batches is an iterator. "
                 "Pass a list, a loader, or a function of the batches done in the epoch."
             )
-        with Run(
-            name=self._settings.name,
-            output_dir=self._settings.output_dir,
-            group=self._settings.group,
-            config=self._settings.config,
-            callbacks=self._callbacks,
-            max_steps=max_steps,
-            start_step=start_step,
-        ) as run:
+        options = {**vars(self._settings), "max_steps": max_steps, "start_step": start_step}
+        with Run(callbacks=self._callbacks, **options) as run:
             state = run.restore(state)
             for _ in [0] if epochs is None else run.epochs(epochs):
                 for batch in run.batches(batches):

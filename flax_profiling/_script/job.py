@@ -9,7 +9,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from flax_profiling._common.errors import BUG_ADVICE, describe
 from flax_profiling._diagnosis.callback import HealthCallback
@@ -19,7 +19,9 @@ from flax_profiling._metrics.metrics import MetricsCallback
 from flax_profiling._profile.callback import ProfileCallback
 from flax_profiling._profile.limit import Limit
 from flax_profiling._run.answer import answer
-from flax_profiling._run.onlooker import Onlooker
+from flax_profiling._run.run import Run
+from flax_profiling._run.settings import checked_settings
+from flax_profiling._run.watched import WatchedRun
 from flax_profiling._script import imports, words
 from flax_profiling._script.functions import Function
 from flax_profiling._script.options import Options
@@ -44,7 +46,7 @@ class ScriptJob:
     def __init__(self, options: Options, now: Callable[[], float]) -> None:
         self._options = options
         self._now = now
-        self._run: Onlooker | None = None
+        self._run: WatchedRun | None = None
         # The thread that has entered the run.
         self._thread: int | None = None
         self._profiler: ProfileCallback | None = None
@@ -68,7 +70,7 @@ class ScriptJob:
                 run = self._run = self._new_run()
         if not run.is_agreed(patience):
             return False
-        run.__enter__()
+        run.open()
         self._thread = threading.get_ident()
         if self.call_began is not None:
             run.add_span("compile", self.call_began, began)
@@ -77,7 +79,7 @@ class ScriptJob:
             words.say(f"There is a job {self._options.name} already, so this is {run.info.name}.")
         return True
 
-    def start(self, choice: Choice, steps: list[Any], is_over: bool) -> Onlooker:
+    def start(self, choice: Choice, steps: list[Any], is_over: bool) -> WatchedRun:
         run = self._run
         assert run is not None
         functions = list(dict.fromkeys(choice[:2]))
@@ -115,7 +117,7 @@ class ScriptJob:
             words.say("The script records a trace of its own, so no capture is scheduled.")
         self._may_trace = False
         if self._run and self._profiler:
-            self._profiler.on_run_end(self._run, None)
+            self._profiler.on_run_end(cast(Run, self._run), None)
 
     def note_no_step(self, called: list[Function], search: Search) -> None:
         wanted = self._options.step_function
@@ -155,11 +157,7 @@ class ScriptJob:
         if (run := self._take_open_run()) is None:
             words.say("Not every process began to use JAX under this command, so there is no job.")
             return
-        try:
-            run.end(error)
-        except BaseException as raised:
-            if raised is not error:
-                raise
+        run.end(error)
         if run.info.process_index == 0:
             words.write(answer(open_store(run.info.directory)))
             words.say(f"For the report: flax-profiling report {shlex.quote(run.info.directory)}")
@@ -178,14 +176,14 @@ class ScriptJob:
             return
         run.end(None)
         if not in_bucket(folder := run.info.directory):
-            # The folder is this run's own: an onlooker never joins a job that exists.
+            # The folder is this run's own: it never joins a job that exists.
             shutil.rmtree(os.path.join(folder, run.info.run_name), ignore_errors=True)
             with contextlib.suppress(OSError):
                 if all(layout.process_index(name) is None for name in os.listdir(folder)):
                     shutil.rmtree(folder)
                     os.rmdir(os.path.dirname(folder))
 
-    def _take_open_run(self) -> Onlooker | None:
+    def _take_open_run(self) -> WatchedRun | None:
         """Lets go of the run. One that never opened is withdrawn, and not returned."""
         run, is_open = self._run, self._thread is not None
         self._run = self._thread = None
@@ -193,7 +191,7 @@ class ScriptJob:
             run.withdraw()
         return run if is_open else None
 
-    def _new_run(self) -> Onlooker:
+    def _new_run(self) -> WatchedRun:
         options = self._options
         for module in _IMPORTED_LATE:
             with contextlib.suppress(Exception):  # The sink will report it.
@@ -205,15 +203,10 @@ class ScriptJob:
         callbacks = [
             MetricsCallback(),
             _GoodputOnStandardError(),
-            _HealthWithoutAnswer(hang_timeout_seconds=_HANG_SECONDS, stop_on_nonfinite=()),
+            HealthCallback(hang_timeout_seconds=_HANG_SECONDS, stop_on_nonfinite=()),
         ]
-        return Onlooker(name, options.output_dir, options.name or stem, callbacks, self._now)
-
-
-class _HealthWithoutAnswer(HealthCallback):
-    """A run that is discarded has none, and the others' goes with the command's own words."""
-
-    _advises = False
+        settings = checked_settings(name, options.output_dir, options.name or stem, config=None)
+        return WatchedRun(settings, callbacks, self._now)
 
 
 class _GoodputOnStandardError(GoodputCallback):

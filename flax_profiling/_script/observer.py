@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from flax_profiling._run import environment, onlooker
+from flax_profiling._run import environment
 from flax_profiling._script import imports, signals, words
 from flax_profiling._script.functions import Function, Functions, flags_of
 from flax_profiling._script.job import ScriptJob
@@ -45,7 +45,7 @@ class Observer:
         self._choice: Choice | None = None
         self._stepper: Stepper | None = None
         self._is_on = True
-        onlooker.before_next_run(self._make_way)
+        environment.before_first_run(self._make_way)
 
     def switch_off(self) -> None:
         self._is_on = False

@@ -152,7 +152,7 @@ class Search:
         return self._largest_carrier()
 
     def steps(self, choice: Choice, is_over: bool) -> list[Any]:
-        """The steps so far, as `Onlooker.start` takes them."""
+        """The steps so far, as `WatchedRun.start` takes them."""
         self._completions.drain(_LAST_WAIT_SECONDS if is_over else None)
         members = {choice.first, choice.last}
         for member in members:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from flax_profiling._run.callback import Step
-from flax_profiling._run.onlooker import Onlooker
+from flax_profiling._run.watched import WatchedRun
 from flax_profiling._script import words
 from flax_profiling._script.functions import Function
 from flax_profiling._script.search import Choice
@@ -21,15 +21,14 @@ _EVAL = re.compile(r"eval|valid|test|accuracy|(\b|_)val(\b|_)", re.IGNORECASE)
 class Stepper:
     """For the thread that made it. Calls on any other are left alone."""
 
-    def __init__(self, run: Onlooker, choice: Choice, wanted: str | None) -> None:
+    def __init__(self, run: WatchedRun, choice: Choice, wanted: str | None) -> None:
         self._run = run
-        self._loop = run.step()
+        self._loop = run.loop
         self._choice = choice
         self._wanted = wanted
         self._thread = threading.get_ident()
         self._is_split = choice.first is not choice.last
         self._needs_gradient = wanted is None and choice.first.differentiates
-        self._step: Step | None = None
         self._is_first = True
         self._in_span = False
         self._missed = 0
@@ -41,11 +40,11 @@ class Stepper:
         if threading.get_ident() != self._thread:
             self._missed += function.closes
             return False
-        if self._run.is_tracing():
-            return False
+        if self._loop.spans and self._loop.spans[-1][0] == "compile":
+            return False  # JAX is tracing, so the call runs nothing.
         if not function.calls and self._is_another_copy(function):
             function.opens = function.closes = True
-        if self._step is not None:
+        if self._loop.current is not None:
             function.calls += not (function.opens or function.closes)
             return function.opens or function.closes
         if function.opens and (function.is_gradient or not self._needs_gradient):
@@ -61,7 +60,7 @@ class Stepper:
         return True
 
     def after(self, function: Function, flags: tuple[Any, ...], result: Any) -> None:
-        step = self._step
+        step = self._loop.current
         function.calls += 1
         if step is None:
             self._flags.add(flags[1:])
@@ -84,15 +83,11 @@ class Stepper:
             return
         step.report(metrics, state=state if function.closes else None)
         if function.closes:
-            self._step, self._is_first = None, False
-            self._loop.__exit__(None, None, None)
-            if state is not None:
-                self._run.forget_state()
+            self._is_first = False
+            self._run.end_step(step)
 
     def cancel(self) -> None:
-        if self._step is not None:
-            self._step = None
-            self._loop.__exit__(RuntimeError, None, None)
+        self._loop.current = None
 
     def tell_of_others(self, called: list[Function]) -> None:
         """Of what may be training too, and was not counted."""
@@ -116,15 +111,14 @@ class Stepper:
     def _begin(self) -> Step:
         if self._in_span:
             self._in_span = False
-            self._run.end_spans()
-        self._step = self._loop.__enter__()
-        return self._step
+            self._loop.end_spans()
+        return self._run.begin_step()
 
     def _begin_span(self, name: str) -> None:
         """It lasts until the next step."""
         if not self._in_span:
             self._in_span = True
-            self._run.begin_span(name)
+            self._loop.begin_span(name)
 
     def _is_another_copy(self, function: Function) -> bool:
         """The same function, jitted on another line, as for a second phase of training."""

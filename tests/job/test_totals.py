@@ -290,6 +290,6 @@ def test_repeats_of_a_finding_are_counted_at_once_but_add_no_notes(tmp_path):
             run.log({"text": "no number"})
             for _ in range(2):
                 run._loop.internals.settle()
-            assert run._loop.session.recorder.log.flush(60) and counts() in ([count - 1], [count])
+            assert run._loop.recording.recorder.log.flush(60) and counts() in ([count - 1], [count])
     assert counts() == [30]
     assert len((job.directory / "job-0/notes-0001.jsonl").read_text().splitlines()) == 2

@@ -186,7 +186,7 @@ def handling(number, handler):
         ("Arguments.describe", functools.partial(forgets_its_arguments)),
         ("_can_mark", takes_itself_off),
         ("describe_results", forgets_its_arguments),
-        ("MemoryWatch.on_step_end", takes_itself_off),
+        ("MemoryProbe.on_step_end", takes_itself_off),
         ("_parts", forgets_its_arguments),
         ("_bytes", forgets_its_arguments),
     ],

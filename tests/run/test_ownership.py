@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._run import ownership, startup
-from flax_profiling._run.ownership import OvertakenError
+from flax_profiling._run import startup
+from flax_profiling._run.recording import ownership
+from flax_profiling._run.recording.ownership import OvertakenError
 from flax_profiling._storage.backends import open_store
 from support.helpers import findings, fit, summary, wait_until
 from support.processes import Processes, say

@@ -17,8 +17,9 @@ import flax_profiling as fp
 from flax_profiling._job.log import backlog, writer
 from flax_profiling._job.log.lines import Row
 from flax_profiling._metrics.sinks import channel
-from flax_profiling._run.ownership import OvertakenError
+from flax_profiling._run.recording import ownership
 from flax_profiling._run.recording.findings import Findings
+from flax_profiling._run.recording.ownership import OvertakenError
 from flax_profiling._storage import kept
 from flax_profiling._storage.append import AppendFile
 from flax_profiling._storage.backends import open_workspace
@@ -72,7 +73,7 @@ def disk(monkeypatch):
 def stall(run, disk):
     disk.clear()
     train(run, 1)
-    log = run._loop.session.recorder.log
+    log = run._loop.recording.recorder.log
     wait_until(lambda: time.monotonic() - (log._writing_since or float("inf")) > 0.3)
 
 
@@ -94,7 +95,9 @@ def test_what_a_stall_drops_past_the_bound_is_counted_aloud(tmp_path, disk, monk
         stall(run, disk)
         train(run, 199)
         wait_until(lambda: "are being dropped" in caplog.text)
-        assert all(one._bytes <= 4000 for one in run._loop.session.recorder.log._backlogs.values())
+        assert all(
+            one._bytes <= 4000 for one in run._loop.recording.recorder.log._backlogs.values()
+        )
         disk.set()
     stored = stored_steps(tmp_path / "job")
     for name, steps in zip(["event log", "TensorBoardSink", "JsonlSink"], stored, strict=True):
@@ -138,7 +141,7 @@ def fill_twice(folder):
         junk.unlink()
         wait_until(lambda: stored_steps(Path(folder, "job")) == [list(range(1, 201))] * 3)
         wait_until(lambda: Path(folder, "own.jsonl").read_text().count('"loss"') == 200)
-        run._loop.session.recorder.log.flush(60)
+        run._loop.recording.recorder.log.flush(60)
         while_full(run)
     print(json.dumps([*phases, said, list(map(len, stored_steps(Path(folder, "job"))))]))
 
@@ -147,7 +150,7 @@ def test_each_full_disk_warns_and_the_last_one_is_counted(tmp_path):
     mount = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=1m tmpfs "$0" && "$@"', tmp_path]
     if not shutil.which("unshare") or subprocess.run([*mount, "true"], check=False).returncode:
         pytest.skip("needs the right to mount a tmpfs")
-    code = "import sys; from engine.test_records import fill_twice; fill_twice(sys.argv[1])"
+    code = "import sys; from run.test_records import fill_twice; fill_twice(sys.argv[1])"
     output = subprocess.check_output([*mount, sys.executable, "-c", code, tmp_path], timeout=240)
     first, second, stored = json.loads(output)
     for warnings in (first, second[:2]):
@@ -221,33 +224,24 @@ def delete(run):
     """When nothing is being written, since `rmtree` fails on a folder that fills again."""
     job = Path(run.info.directory)
     wait_until(lambda: b"loss" in (job / "job-0/scalars-0001.jsonl").read_bytes())
-    run._loop.session.recorder.log.flush(60)
+    run._loop.recording.recorder.log.flush(60)
     shutil.rmtree(job.rename(job.with_name("deleted")))
 
 
-def test_a_deleted_folder_comes_back_whole(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(kept, "HEAD_BYTES", 0)
+@pytest.mark.parametrize("seconds", [0.02, 3600], ids=["at once", "at the end"])
+def test_a_deleted_folder_is_reported_and_stays_deleted(tmp_path, monkeypatch, caplog, seconds):
+    monkeypatch.setattr(ownership, "LOCAL_SECONDS", seconds)
     with open_run(tmp_path) as run:
         train(run, 5)
         delete(run)
         train(run, 5)
-        wait_until(lambda: warnings_in(caplog))
-        assert summary(tmp_path / "job")["status"] == "running"
-        delete(run)  # Too late for the regular look.
-    assert stored_steps(tmp_path / "job") == [list(range(1, 11))] * 3
-    assert [one["status"] for one in summary(tmp_path / "job")["history"]] == ["finished"]
-    assert findings(tmp_path / "job", "folder_deleted")[0]["count"] == 2
-
-
-def test_a_folder_that_cannot_come_back_is_reported_until_it_does(tmp_path, caplog):
-    with open_run(tmp_path / "runs") as run:
-        train(run, 2)
-        wait_until(lambda: fp.load_job(tmp_path / "runs/job").metrics())
-        (tmp_path / "runs").rename(tmp_path / "moved")
-        (tmp_path / "runs").touch()
-        wait_until(lambda: "cannot be written again" in caplog.text)
-        (tmp_path / "runs").unlink()
-    assert stored_steps(tmp_path / "runs/job") == [[1, 2]] * 3
+        if seconds < 1:
+            wait_until(lambda: warnings_in(caplog))
+    assert run.completed_steps == 10
+    assert ["were deleted" in warning for warning in warnings_in(caplog)] == [True]
+    # Only the notes are new, if this is the attempt's first one.
+    [notes] = (path for path in tmp_path.rglob("*") if path.is_file())
+    assert [note["kind"] for note in strict_json_lines(notes)] == ["folder_deleted"]
 
 
 def test_where_deleted_files_cannot_be_read_their_start_comes_back(tmp_path, monkeypatch):
@@ -275,8 +269,9 @@ def test_a_new_job_in_a_deleted_folder_is_left_alone(tmp_path):
     assert manifest.read_text() == theirs
 
 
-def test_a_folder_deleted_from_a_bucket_comes_back(bucket, tmp_path, monkeypatch, caplog):
+def test_a_folder_deleted_from_a_bucket_is_reported(bucket, monkeypatch, caplog):
     monkeypatch.setattr(bucket_workspace.cadence, "LONGEST_LOG_SECONDS", 0.2)
+    monkeypatch.setattr(ownership, "BUCKET_SECONDS", 0.1)
     with open_run(bucket.url) as run:
         train(run, 3)
         wait_until(lambda: any("metrics-" in name for name in bucket.names()))
@@ -285,10 +280,7 @@ def test_a_folder_deleted_from_a_bucket_comes_back(bucket, tmp_path, monkeypatch
             BucketStore(bucket.url).delete(name)
         wait_until(lambda: "were deleted" in caplog.text)
         train(run, 3)
-    job = bucket.download("job", tmp_path)
-    assert [row["step"] for row in fp.load_job(job).metrics()] == list(range(1, 7))
-    assert [step for step, _ in tensorboard_scalars(job / "job-0")["loss"]] == list(range(1, 7))
-    assert (summary(job)["status"], summary(job)["history"][0]["start_step"]) == ("finished", 0)
+    assert run.completed_steps == 6 and not any("manifest" in name for name in bucket.names())
 
 
 @pytest.mark.parametrize("error", [-300, 300], ids=["slow", "fast"])
@@ -305,11 +297,11 @@ def test_a_corrected_clock_changes_no_status(tmp_path, monkeypatch, error):
     with fp.Run(name="job", output_dir=tmp_path) as run:
         train(run, 1)
         monkeypatch.setattr(time, "time", real)
-        run._loop.session.recorder.log.flush(60)
+        run._loop.recording.recorder.log.flush(60)
         assert summary(tmp_path / "job")["status"] == "running"
         for _ in range(300):  # More than a reader looks back.
             run._loop.internals.emit({"type": "filler", "text": "x" * 1000})
-        run._loop.session.recorder.log.flush(60)
+        run._loop.recording.recorder.log.flush(60)
         assert status_elsewhere() == "running"
         with monkeypatch.context() as later:
             later.setattr(time, "time", lambda: real() + 200)

@@ -17,16 +17,17 @@ import pytest
 
 import flax_profiling as fp
 from flax_profiling._diagnosis.answer.ranking import ranked_advice
+from flax_profiling._run.callback import Builtin
 from flax_profiling._run.data.fingerprint import UNSURE, fingerprint
 from flax_profiling._run.run import internals_of
 from support import sleepy_device
 from support.helpers import findings, summary, warnings_in
 
 
-class Saves(fp.Callback):
+class Saves(Builtin):
     """Keeps the step and the bookmark as `CheckpointCallback` does, without Orbax's seconds."""
 
-    _restores = True
+    _restores = _raises = True
 
     def __init__(self):
         self.step, self.bookmarks = 0, None

@@ -17,9 +17,10 @@ def reference_names():
 def docstrings(name):
     """Those of a public name and of the members that the reference shows: its own, if described."""
     value = getattr(fp, name)
+    members = (vars(fp.Run.__base__) if value is fp.Run else {}) | dict(vars(value))
     found = {name: value.__doc__} | {
         f"{name}.{attribute}": member.__doc__
-        for attribute, member in vars(value).items()
+        for attribute, member in members.items()
         if not attribute.startswith("_")
         and (inspect.isfunction(member) or isinstance(member, property))
     }

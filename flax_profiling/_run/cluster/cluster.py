@@ -230,11 +230,11 @@ class ServiceCluster(Cluster):
             self._state.notify_all()
 
 
-class PassiveCluster(ServiceCluster):
+class WatchersCluster(ServiceCluster):
     """For runs that only observe. Each leaves when it likes, and that troubles no other."""
 
     # Only some processes may have opened one, which must not upset the numbers of later runs.
-    _channel = "passive"
+    _channel = "watchers"
 
     def peer_failure(self) -> str | None:
         return None
@@ -282,13 +282,18 @@ def _merged(proposals: list[list[Any]]) -> list[Decision]:
     return [(topic, value) for topic, value in unique.values()]
 
 
-def connect(passive: bool = False) -> Cluster:
+def connect() -> Cluster:
     index, count = jax.process_index(), jax.process_count()
     if count == 1:
         return Cluster()
     client = private_jax.coordination_client()
-    if passive:
-        if not client:
-            raise ConnectionError("Several processes need jax.distributed.initialize to be one job")
-        return PassiveCluster(index, count, client)
     return ServiceCluster(index, count, client) if client else CollectiveCluster(index, count)
+
+
+def connect_watchers() -> Cluster:
+    """It never puts a collective into the program that is watched."""
+    if (count := jax.process_count()) == 1:
+        return Cluster()
+    if not (client := private_jax.coordination_client()):
+        raise ConnectionError("Several processes need jax.distributed.initialize to be one job")
+    return WatchersCluster(jax.process_index(), count, client)

@@ -5,15 +5,11 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from flax_profiling._common.errors import logger
 from flax_profiling._job.log import events
-from flax_profiling._job.log.reader import RunLog
+from flax_profiling._run.cluster.cluster import Cluster
+from flax_profiling._run.data.notes import Notes
 from flax_profiling._run.data.passes import Mark, Passes
 from flax_profiling._run.data.source import Place, Source
-from flax_profiling._run.session import Session
-
-_ADVICE = (
-    "Some data may be used twice or left out. To resume exactly, pass run.batches the same loader "
-    "in the same order, with no prefetcher around the call, or a function of the batches done."
-)
+from flax_profiling._run.recording.loop_state import LoopState
 
 
 class Bookmark(TypedDict):
@@ -28,8 +24,10 @@ class Bookmark(TypedDict):
 class Cursor:
     """For the training thread."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, loop: LoopState, cluster: Cluster, notes: Notes) -> None:
+        self._loop = loop
+        self._cluster = cluster
+        self.notes = notes
         self.keeps_place = False
         self.epoch: int | None = None
         self.resumed: Bookmark | None = None
@@ -39,20 +37,19 @@ class Cursor:
         self._fed: dict[int, Source] = {}
         self._fed_epoch: int | None = None
         self._first_counts: list[int] = []
-        self.passes = Passes(session, self.report)
+        self.passes = Passes(loop, notes)
 
     def resume(self, bookmarks: list[Bookmark | None]) -> None:
-        info = self._session.info
-        if len(bookmarks) == info.process_count:
-            self.resumed = bookmarks[info.process_index]
-        elif first := bookmarks[0]:
-            places = first["places"]
-            if any(place and "state" in place for place in places):
-                self.report(f"The loader's position was saved by {len(bookmarks)} processes.")
-            counts = [place and Place(batches=place["batches"]) for place in places]
-            self.resumed = {"epoch": first["epoch"], "places": counts}
-        if own := bookmarks[info.process_index if len(bookmarks) == info.process_count else 0]:
+        is_alike = len(bookmarks) == self._cluster.count
+        own = self.resumed = bookmarks[self._cluster.index if is_alike else 0]
+        if own:
             self.passes.resume(own.get("passes", []), len(bookmarks))
+        if own and not is_alike:
+            places = own["places"]
+            if any(place and "state" in place for place in places):
+                self.notes.report(f"The loader's position was saved by {len(bookmarks)} processes.")
+            counts = [place and Place(batches=place["batches"]) for place in places]
+            self.resumed = {"epoch": own["epoch"], "places": counts}
 
     def bookmark(self) -> Bookmark | None:
         """Of the last step, or None if a restart needs none."""
@@ -69,16 +66,15 @@ class Cursor:
 
     def new_source(self, batches: Any) -> tuple[Source, Place | None]:
         """For a call of `run.batches`, with the place at which to open it."""
-        position = self._session.position
         # Batches that are read inside a span are an eval's.
-        trains = not position.spans
+        trains = not self._loop.spans
         in_epoch = trains and self.epoch is not None
-        source = Source(batches, in_epoch, trains and self.keeps_place, self.report)
+        source = Source(batches, in_epoch, trains and self.keeps_place, self.notes.report)
         if not trains:
             return source, None
         number, self._calls = self._calls, self._calls + 1
         self._open[number], source.call = source, [self.epoch, number]
-        source.is_resuming = 0 < position.step == position.start_step
+        source.is_resuming = 0 < self._loop.step == self._loop.start_step
         resumed = self.resumed
         if resumed is None or resumed["epoch"] != self.epoch or number >= len(resumed["places"]):
             return source, None
@@ -88,11 +84,10 @@ class Cursor:
 
     def first_epoch(self) -> int:
         """A collective, if the job has resumed."""
-        session, saved = self._session, self.resumed
-        step = session.position.step
-        if step and step == session.position.start_step:
-            noted = self._from_notes(step) if session.info.process_index == 0 else None
-            noted = session.cluster.gather(noted)[0]
+        step, saved = self._loop.step, self.resumed
+        if step and step == self._loop.start_step:
+            noted = self._from_notes(step) if self._cluster.index == 0 else None
+            noted = self._cluster.gather(noted)[0]
             if saved is None or saved["epoch"] is None:
                 self.resumed = noted
             elif noted and noted["epoch"] > saved["epoch"] and not noted["places"][0]["batches"]:
@@ -109,9 +104,8 @@ class Cursor:
 
     def note_epoch(self, epoch: int, step: int, rate: float = 0.0) -> None:
         """For what no checkpoint of ours holds: an epoch's end, or the loop's own checkpoints."""
-        if self._session.info.process_index == 0:
-            note = events.Epoch(type="epoch", epoch=epoch, step=step, rate=rate)
-            self._session.recorder.note(note)
+        if self._cluster.index == 0:
+            self.notes.add(events.Epoch(type="epoch", epoch=epoch, step=step, rate=rate))
 
     def before_step(self) -> None:
         """What has ended without a step, as a validation does, fed none."""
@@ -126,28 +120,23 @@ class Cursor:
         if self.epoch != self._fed_epoch or (self.epoch is None and fed):
             self._fed, self._fed_epoch = {}, self.epoch
             if self.epoch is not None and not self.keeps_place:
-                self.note_epoch(self.epoch, self._session.position.step - updates, count / updates)
+                self.note_epoch(self.epoch, self._loop.step - updates, count / updates)
         self._fed |= fed
         for source in fed.values():
             source.after_step()
         if len(self._first_counts) < 3 and self.keeps_place:
             self._look_for_prefetching(count)
 
-    def report(self, problem: str) -> None:
-        self._session.findings.report("data_not_resumed", problem, _ADVICE, key=problem)
-
     def _look_for_prefetching(self, count: int) -> None:
         counts = self._first_counts
         counts.append(count)
         ahead = len(counts) == 3 and counts[0] > counts[1] == counts[2] > 0
         if ahead and (self.epoch is not None or any(s.has_state for s in self._fed.values())):
-            self.report("The batches are read ahead of the steps, so a restart skips some.")
+            self.notes.report("The batches are read ahead of the steps, so a restart skips some.")
 
     def _from_notes(self, step: int) -> Bookmark | None:
-        log = RunLog(self._session.workspace.store, self._session.info.run_name)
-        for attempt in reversed(log.attempts):
-            notes = [note for note in log.records("notes", attempt) if note["type"] == "epoch"]
-            if note := next((note for note in reversed(notes) if note["step"] <= step), None):
+        for note in self.notes.newest_first("epoch"):
+            if note["step"] <= step:
                 done = round((step - note["step"]) * note["rate"])
                 return {"epoch": note["epoch"], "places": [{"batches": done}]}
         return None

@@ -14,9 +14,13 @@ from flax_profiling._common.worker import spawn
 from flax_profiling._run.data.cursor import Cursor
 from flax_profiling._run.data.passes import Pass
 from flax_profiling._run.data.source import Place, Source
-from flax_profiling._run.session import Session
-from flax_profiling._run.stop.stop import PREEMPTED
-from flax_profiling._run.stop.stopping import AFTER_BATCH, BEFORE_BATCH, Stopping
+from flax_profiling._run.recording.ending import PREEMPTED
+from flax_profiling._run.recording.loop_state import LoopState
+from flax_profiling._run.recording.recorder import Recorder
+from flax_profiling._run.recording.recording import AFTER_BATCH, BEFORE_BATCH
+from flax_profiling._run.recording.steps import Steps
+from flax_profiling._run.stop.outcome import LoaderInterrupted
+from flax_profiling._run.stop.stopping import Stopping
 
 _NO_BATCH = object()
 _CLOSE_SECONDS = 2.0
@@ -24,20 +28,19 @@ _HOLD_SECONDS = 0.02
 _STARVED_SECONDS = 2.0
 
 
-class LoaderInterrupted(BaseException):
-    """Raised inside a loader that blocks after SIGTERM. No `except Exception` there retries it."""
-
-
 class Data:
     """A prefetcher may read the batches on a thread of its own, where no decision belongs."""
 
-    def __init__(self, session: Session, stopping: Stopping, cursor: Cursor) -> None:
+    def __init__(
+        self, loop: LoopState, steps: Steps, recorder: Recorder, stopping: Stopping, cursor: Cursor
+    ) -> None:
         self._cursor = cursor
-        self._session = session
+        self._loop = loop
+        self._steps = steps
+        self._recorder = recorder
         self._stopping = stopping
         # Written by the thread that reads the batches.
-        self.is_fetching = False
-        self.fetched = self.skipped = 0.0
+        self.fetched = 0.0
         self._waited = 0.0
         self._handed_ahead = 0
         self._batches_a_step = 1
@@ -57,28 +60,28 @@ class Data:
     @property
     def has_run_out(self) -> bool:
         """Unlike a stop, this passes: with the next step, or the next epoch's batches."""
-        return self._ran_out_at == self._session.position.step_under_way()
+        return self._ran_out_at == self._loop.step_under_way()
 
     def batches(self, batches: Any) -> Iterator[Any]:
-        if self._session.position.on_thread():
+        if self._loop.on_thread():
             self._ran_out_at = None
         source, place = self._cursor.new_source(batches)
         return self._read(source, place)
 
     def epochs(self, count: int) -> Iterator[int]:
-        cursor, stop = self._cursor, self._session.stop
+        cursor, stopping = self._cursor, self._stopping
         self.follows_cursor = True
         try:
             for epoch in range(cursor.first_epoch(), count):
-                self._stopping.poll(BEFORE_BATCH)
-                if stop.reason is not None:
+                stopping.poll(BEFORE_BATCH)
+                if stopping.reason is not None:
                     return
                 cursor.begin_epoch(epoch)
                 self._ran_out_at = None
                 yield epoch
-                if stop.reason is None or self.has_run_out:
-                    cursor.note_epoch(epoch + 1, self._session.position.step)
-            self._ran_out_at = self._session.position.step
+                if stopping.reason is None or self.has_run_out:
+                    cursor.note_epoch(epoch + 1, self._loop.step)
+            self._ran_out_at = self._loop.step
         finally:
             cursor.begin_epoch(None)
 
@@ -95,43 +98,42 @@ class Data:
     def finish(self) -> None:
         """The loop has ended, so it has used whatever a prefetcher had read ahead."""
         if self._ran_out_ahead:
-            self._ran_out_at = self._session.position.step
-        self._cursor.passes.finish(self.has_run_out and self._session.stop.reason is None)
+            self._ran_out_at = self._loop.step
+        self._cursor.passes.finish(self.has_run_out and self._stopping.reason is None)
 
     def _read(self, source: Source, place: Place | None) -> Iterator[Any]:
-        session, stopping = self._session, self._stopping
-        position, stop, alone = session.position, session.stop, session.cluster.count == 1
-        iterator, batch, trail = None, _NO_BATCH, None
+        loop, stopping, alone = self._loop, self._stopping, self._stopping.is_alone
+        iterator, batch, this_pass = None, _NO_BATCH, None
         while True:
-            on_thread = position.on_thread()
-            decides = on_thread and position.current is None
+            on_thread = loop.on_thread()
+            decides = on_thread and loop.current is None
             if decides:
                 stopping.poll(BEFORE_BATCH)
             elif on_thread:
                 self.is_read_in_steps = True
             else:
                 self._hold_back()
-            if stop.reason is not None and (decides or not on_thread):
+            if stopping.reason is not None and (decides or not on_thread):
                 break
-            asked = session.now()
+            asked = loop.now()
             try:
                 try:
-                    self.is_fetching, self._interruptible = True, on_thread
+                    loop.is_fetching, self._interruptible = True, on_thread
                     if iterator is None:
-                        iterator, trail = self._open(source, place, trail)
+                        iterator, this_pass = self._open(source, place, this_pass)
                         self.follows_cursor |= source.has_state
                     source.asked_since_step += 1
                     batch = next(iterator)
                 finally:
-                    self.is_fetching = self._interruptible = False
-                    self.fetched = session.now()
+                    loop.is_fetching = self._interruptible = False
+                    self.fetched = loop.now()
                     self._waited += self.fetched - asked
                     if on_thread and not decides:
                         self._waited_in_step += self.fetched - asked
             except StopIteration:
                 source.has_ended = True
-                if trail:
-                    trail.end()
+                if this_pass:
+                    this_pass.end()
                 if source.in_epoch and source.is_iterator and not (source.handed or place):
                     logger.warning(
                         "Epoch %s has no batch, as its iterator is used up. Pass a list, a loader "
@@ -142,56 +144,55 @@ class Data:
                 if decides and alone:
                     stopping.poll(AFTER_BATCH)
                 if on_thread:
-                    self._ran_out_at = position.step_under_way()
+                    self._ran_out_at = loop.step_under_way()
                 self._ran_out_ahead = not on_thread
                 return
             except (Exception, LoaderInterrupted) as error:
-                self.is_fetching = self._interruptible = False
+                loop.is_fetching = self._interruptible = False
                 if is_users_interrupt(error) or not (decides and stopping.explains(error)):
                     raise
                 self._abandoned += [iterator, error]
                 stopping.poll(AFTER_BATCH)
-                if stop.reason is None:
+                if stopping.reason is None:
                     iterator, place = self._replacement(source, batch, error), source.place()
                 continue
             if decides and not alone:
                 stopping.poll(AFTER_BATCH)
-                if stop.reason is not None:
+                if stopping.reason is not None:
                     break
             source.handed += 1
             if on_thread:
                 self.has_new_batch = True
             else:
                 if not self._handed_ahead and self.follows_cursor and self._cursor.keeps_place:
-                    self._cursor.report(
+                    self._cursor.notes.report(
                         "A thread reads the batches ahead, so a restart skips some."
                     )
                 self._handed_ahead += 1
-            if trail:
-                trail.hand(batch, on_thread)
+            if this_pass:
+                this_pass.hand(batch, on_thread)
             try:
                 yield batch
             except GeneratorExit:
-                if trail:
-                    trail.end()
+                if this_pass:
+                    this_pass.end()
                 raise
-        if stop.reason == PREEMPTED:
+        if stopping.reason == PREEMPTED:
             self._abandoned.append(iterator)
 
     def _hold_back(self) -> None:
         """Keeps a prefetcher from queueing more batches than the steps to `max_steps` will use."""
-        session, position = self._session, self._session.position
-        if session.settings.max_steps is None:
+        loop, last = self._loop, self._stopping.max_steps
+        if last is None:
             return
-        steps = session.settings.max_steps - (position.start_step or 0)
-        began = session.now()
-        while session.stop.reason is None:
-            if self._handed_ahead < math.ceil(steps / position.updates) * self._batches_a_step:
+        steps, began = last - (loop.start_step or 0), loop.now()
+        while self._stopping.reason is None:
+            if self._handed_ahead < math.ceil(steps / loop.updates) * self._batches_a_step:
                 return
             time.sleep(_HOLD_SECONDS)
-            idle = session.now() - max(began, position.moved, session.steps.done_at)
-            busy = position.spans or session.steps.pending
-            if not busy and idle > max(_STARVED_SECONDS, 3 * session.recorder.longest_step):
+            idle = loop.now() - max(began, loop.moved, self._steps.done_at)
+            busy = loop.spans or self._steps.pending
+            if not busy and idle > max(_STARVED_SECONDS, 3 * self._recorder.longest_step):
                 self._batches_a_step += 1  # The loop is starving, so it takes several a step.
 
     def interrupt(self) -> None:
@@ -205,7 +206,7 @@ class Data:
             spawn("loader", self._abandoned.clear).join(_CLOSE_SECONDS)
 
     def _open(
-        self, source: Source, place: Place | None, trail: Pass | None
+        self, source: Source, place: Place | None, this_pass: Pass | None
     ) -> tuple[Iterator[Any], Pass | None]:
         passes, mark = self._cursor.passes, None
 
@@ -214,18 +215,20 @@ class Data:
             iterator, mark = passes.move(source, iterator, self._skip)
             return iterator
 
-        iterator = source.open(self._session.position.step, place, self._skip, move)
+        iterator = source.open(self._loop.step, place, self._skip, move)
         source.is_resuming = False
-        is_followed = source.call and (self._cursor.keeps_place or self._session.settings.name)
-        return iterator, trail or (passes.begin(source, mark) if is_followed else None)
+        is_followed = source.call and (
+            self._cursor.keeps_place or self._cursor.notes.are_read_again
+        )
+        return iterator, this_pass or (passes.begin(source, mark) if is_followed else None)
 
     def _skip(self, iterator: Iterator[Any], count: int) -> int:
         """A long skip is no hang. After SIGTERM it shows no progress, and so is interrupted."""
         done = 0
         for _ in itertools.islice(iterator, count):
-            done, now = done + 1, self._session.now()
-            if now > self.skipped + _HOLD_SECONDS and not self._stopping.is_heard():
-                self.skipped = now
+            done, now = done + 1, self._loop.now()
+            if now > self._loop.skipped_at + _HOLD_SECONDS and not self._stopping.is_heard():
+                self._loop.skipped_at = now
         return done
 
     def _replacement(self, source: Source, last: Any, error: BaseException) -> Iterator[Any] | None:
@@ -239,10 +242,10 @@ class Data:
         arrays = [leaf for leaf in jax.tree.leaves(last) if isinstance(leaf, jax.Array)]
         if last is _NO_BATCH or any(array.is_deleted() for array in arrays):
             raise error
-        self._session.findings.report(
+        self._recorder.findings.report(
             "batch_repeated",
             f"SIGTERM ended this process's loader, so it used its last batch again from step "
-            f"{self._session.position.step + 1}, to finish the steps that the others had begun.",
+            f"{self._loop.step + 1}, to finish the steps that the others had begun.",
             "To keep the data exact, pass a function, batches(completed_steps), that starts "
             "workers of its own.",
         )

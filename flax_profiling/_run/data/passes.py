@@ -12,11 +12,10 @@ import numpy as np
 from flax_profiling._common.errors import logger
 from flax_profiling._common.signals import ignoring_errors
 from flax_profiling._job.log import events
-from flax_profiling._job.log.reader import RunLog
 from flax_profiling._run.data.fingerprint import UNSURE, fingerprint
+from flax_profiling._run.data.notes import Notes
 from flax_profiling._run.data.source import Source
-from flax_profiling._run.recording.position import Position
-from flax_profiling._run.session import Session
+from flax_profiling._run.recording.loop_state import LoopState
 
 _FIRST = 4
 # So many of a job's earliest passes are remembered, and as many of its latest.
@@ -42,15 +41,15 @@ class Mark(TypedDict):
 class Pass:
     """For the thread that reads the batches. `note` is called until it has stored the pass."""
 
-    def __init__(self, position: Position, mark: Mark, note: Callable[[], bool]) -> None:
-        self._position = position
+    def __init__(self, loop: LoopState, mark: Mark, note: Callable[[], bool]) -> None:
+        self._loop = loop
         self._mark = mark
         self._note: Callable[[], bool] | None = note
         self._first: list[Future[str]] = []
         self._handed = self._before = mark["batches"]
         self._look_at = self._handed if self._handed == len(mark["first"]) else -1
         # The steps that were done when it began, handed out its latest batch, and ended.
-        self._began = self.at = position.step
+        self._began = self.at = loop.step
         self.ended: int | None = None
         self._counts: list[int] = []
 
@@ -59,12 +58,12 @@ class Pass:
         return all(each.done() for each in self._first)
 
     def hand(self, batch: Any, on_thread: bool) -> None:
-        if self._position.step != self.at:
+        if self._loop.step != self.at:
             if self._note:
                 self._counts.append(self._handed - self._before)
                 if len(self._counts) >= _FIRST and self._note():
                     self._note = None
-            self._before, self.at = self._handed, self._position.step
+            self._before, self.at = self._handed, self._loop.step
         if self._handed == self._look_at:
             self._look(batch)
         if not on_thread:
@@ -72,12 +71,12 @@ class Pass:
         self._handed += 1
 
     def end(self) -> None:
-        self.ended = self._position.step_under_way()
+        self.ended = self._loop.step_under_way()
 
     def mark(self) -> Mark:
         """As the last step left it."""
-        position, mark, counts = self._position, self._mark.copy(), self._counts
-        if position.step > self.at and (not counts or (len(counts) == 1 and self.ended is None)):
+        loop, mark, counts = self._loop, self._mark.copy(), self._counts
+        if loop.step > self.at and (not counts or (len(counts) == 1 and self.ended is None)):
             counts = [*counts, self._handed - self._before]
         if len(counts) == 1 and mark["calls"] and not mark["batches"] % mark["calls"]:
             counts = [*counts, mark["batches"] // mark["calls"]]
@@ -86,12 +85,12 @@ class Pass:
         leads = not is_ahead and len(counts) > 1 and counts[0] > counts[1] == counts[-1]
         ended = math.inf if self.ended is None or leads or is_ahead else self.ended
         # What ends with no step, as a validation does, was no training data.
-        if calls := math.ceil((min(ended, position.step) - self._began) / position.updates):
-            taken = self._handed if position.step > self.at else self._before
+        if calls := math.ceil((min(ended, loop.step) - self._began) / loop.updates):
+            taken = self._handed if loop.step > self.at else self._before
             mark["batches"] = min(taken, mark["batches"] + calls * counts[1]) if leads else taken
             mark["calls"] += calls
         mark["first"] = mark["first"] + [each.result() for each in self._first]
-        mark["updates"] = position.updates
+        mark["updates"] = loop.updates
         return mark
 
     def _look(self, batch: Any) -> None:
@@ -129,11 +128,9 @@ class _Head:
 
 
 class Passes:
-    """`report` gets the reason why the data may not have resumed."""
-
-    def __init__(self, session: Session, report: Callable[[str], None]) -> None:
-        self._session = session
-        self._report = report
+    def __init__(self, loop: LoopState, notes: Notes) -> None:
+        self._loop = loop
+        self._notes = notes
         self._passes: list[Pass] = []
         self._past: list[Mark] = []
         # Of those from before the restart: the ones that no data has matched yet, and the others.
@@ -163,7 +160,7 @@ class Passes:
         if mark:
             new.update({"first": mark["first"], "size": mark["size"], "calls": mark["calls"]})
             new["batches"] = source.used if source.in_epoch else _used(mark)
-        self._passes.append(Pass(self._session.position, new, self._store))
+        self._passes.append(Pass(self._loop, new, self._store))
         del self._passes[_KEPT:-_KEPT]
         return self._passes[-1]
 
@@ -180,16 +177,16 @@ class Passes:
         return marks
 
     def finish(self, has_run_out: bool) -> None:
-        position = self._session.position
-        if position.step != position.start_step:
+        loop = self._loop
+        if loop.step != loop.start_step:
             self._store()
             if has_run_out and self._repeats:
                 why = "it repeats, so whole passes may have been added or left out"
-                self._report(_CANNOT_TELL.format(f"{why}. Loop over run.epochs"))
+                self._notes.report(_CANNOT_TELL.format(f"{why}. Loop over run.epochs"))
         elif has_run_out and self._matched and self._matched[-1]["call"] == [None, 0]:
             logger.warning(
                 "The job has used all of this data by step %d. To go through it again, use epochs.",
-                position.step,
+                loop.step,
             )
 
     def move(
@@ -254,7 +251,7 @@ class Passes:
 
     def _ask_again(self, source: Source, head: _Head, mark: Mark) -> tuple[_Head, bool]:
         """Data that cycles may rightly begin as at first, but not for the next step as well."""
-        done, stride = self._session.position.step, mark["updates"]
+        done, stride = self._loop.step, mark["updates"]
         if source.in_epoch:
             done, stride = source.used, max(1, _used(mark) // max(1, mark["calls"]))
         later, ignores = _Head(iter(())), False
@@ -269,11 +266,11 @@ class Passes:
 
     def _why_unsure(self, source: Source, head: _Head, marks: list[Mark]) -> str:
         """Nothing, if other first batches can only mean that the user has moved the data."""
-        session, current = self._session, [each for each in marks if not each["is_over"]]
+        current = [each for each in marks if not each["is_over"]]
         if not self._processes:
-            is_new = session.settings.start_step is not None and session.info.attempt == 1
-            return "" if is_new else "no fingerprint of its first batches was stored"
-        if self._processes != session.info.process_count:
+            is_missed = self._notes.are_expected
+            return "no fingerprint of its first batches was stored" if is_missed else ""
+        if self._processes != self._notes.info.process_count:
             return "the number of processes has changed"
         if any(each.endswith(UNSURE) for each in head.prints):
             return "its batches hold objects that cannot be compared"
@@ -286,36 +283,31 @@ class Passes:
 
     def _doubt(self, why: str) -> None:
         if why:
-            self._report(_CANNOT_TELL.format(why))
+            self._notes.report(_CANNOT_TELL.format(why))
 
     def _store(self) -> bool:
         """For a loop that restores by itself, and so has no bookmark."""
-        session = self._session
         if not (self._passes and all(each.is_known for each in self._passes)):
             return False
-        marks, step, count = self.marks(), session.position.step, session.info.process_count
+        marks, step, count = self.marks(), self._loop.step, self._notes.info.process_count
         del marks[1:-_FIRST]
         note = events.Passes(type="data_passes", step=step, processes=count, passes=marks)
         if marks:
-            session.recorder.note(note)
+            self._notes.add(note)
         return True
 
     def _read_notes(self) -> None:
         """It assumes that a pass took batches at the same rate since its note."""
-        session, self._open = self._session, []
-        log = RunLog(session.workspace.store, session.info.run_name)
-        for attempt in reversed(log.attempts):
-            notes = [n for n in log.records("notes", attempt) if n["type"] == "data_passes"]
-            for note in reversed(notes):
-                current = [mark for mark in note["passes"] if not mark["is_over"]]
-                for mark in current:
-                    since = session.position.step - note["step"]
-                    calls = mark["calls"] + since // mark["updates"]
-                    mark["batches"] = round(mark["batches"] * calls / max(1, mark["calls"]))
-                    mark["calls"] = calls
-                if current and all(mark["calls"] > 0 for mark in current):
-                    self.resume(note["passes"], note["processes"])
-                    return
+        self._open = []
+        for note in self._notes.newest_first("data_passes"):
+            current = [mark for mark in note["passes"] if not mark["is_over"]]
+            for mark in current:
+                calls = mark["calls"] + (self._loop.step - note["step"]) // mark["updates"]
+                mark["batches"] = round(mark["batches"] * calls / max(1, mark["calls"]))
+                mark["calls"] = calls
+            if current and all(mark["calls"] > 0 for mark in current):
+                self.resume(note["passes"], note["processes"])
+                return
 
 
 def _is_constant(mark: Mark) -> bool:

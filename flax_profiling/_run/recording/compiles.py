@@ -1,5 +1,6 @@
 """Turns JAX's compile notices on the training thread into `compile` spans."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._run.recording.arguments import Arguments
+from flax_profiling._run.recording.loop_state import LoopState
 
 _STAGES = {
     "/jax/core/compile/jaxpr_trace_duration": "trace",
@@ -20,16 +22,8 @@ _MAX_GAP_SECONDS = 0.5
 
 
 class CompileListener:
-    def __init__(
-        self,
-        now: Callable[[], float],
-        begin: Callable[..., None],
-        end: Callable[..., float],
-        on_error: Callable[[str, Exception], None],
-    ) -> None:
-        self._now = now
-        self._begin = begin
-        self._end = end
+    def __init__(self, loop: LoopState, on_error: Callable[[str, Exception], None]) -> None:
+        self._loop = loop
         self._on_error = on_error
         self._thread = threading.get_ident()
         # Tracing a function traces the jitted functions inside it.
@@ -41,13 +35,14 @@ class CompileListener:
         jax.monitoring.register_event_time_span_listener(self._on_end)
 
     def close(self) -> None:
-        try:
+        with contextlib.suppress(AssertionError, ValueError):  # The user has cleared all.
             jax.monitoring.unregister_scalar_listener(self._on_begin)
             jax.monitoring.unregister_event_time_span_listener(self._on_end)
-        except (AssertionError, ValueError):
-            pass  # The user has cleared all listeners.
 
     def _on_begin(self, event: str, value: float, **details: Any) -> None:
+        if not self._depth:
+            # First, since JAX announces no end if a signal's exception comes from here.
+            self._guarded(self._describe, event, details)
         self._guarded(self._began, event, details)
 
     def _on_end(self, event: str, start_time: float, end_time: float, **details: Any) -> None:
@@ -62,22 +57,19 @@ class CompileListener:
                 pass_on_interrupt(error)
                 self._on_error("The compile listener", error)
 
+    def _describe(self, stage: str, function: str) -> None:
+        self._details = {}
+        if stage == "compile":
+            self._details = self._arguments.describe(function)
+
     def _began(self, stage: str, function: str) -> None:
         if not self._depth:
             previous, ended = self._last
-            joined = _FOLLOWS.get(stage) == previous and self._now() - ended < _MAX_GAP_SECONDS
-            # First, since JAX announces no end if a signal's exception comes from here.
-            self._details = {}
-            try:
-                if stage == "compile":
-                    self._details = self._arguments.describe(function)
-            except Exception as error:
-                pass_on_interrupt(error)
-                self._on_error("The compile listener", error)
-            self._begin("compile", ended if joined else None)
+            joined = _FOLLOWS.get(stage) == previous and self._loop.now() - ended < _MAX_GAP_SECONDS
+            self._loop.begin_span("compile", ended if joined else None)
         self._depth += 1
 
     def _ended(self, stage: str, function: str) -> None:
         depth, self._depth = self._depth, max(0, self._depth - 1)
         if depth == 1:
-            self._last = (stage, self._end(function=function, stage=stage, **self._details))
+            self._last = stage, self._loop.end_span(function=function, stage=stage, **self._details)

@@ -12,7 +12,8 @@ import jax
 from flax_profiling._common.frames import locals_of, outwards
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._job.log import events
-from flax_profiling._run.session import Session
+from flax_profiling._run.recording.loop_state import LoopState
+from flax_profiling._run.recording.recorder import Recorder
 
 SAVE, RESTORE = "checkpoint_save", "checkpoint_restore"
 _BEGINS = {
@@ -35,9 +36,10 @@ _NOTABLE_WAIT_SECONDS = 0.005
 class OwnCheckpoints:
     """Orbax announces its work through `jax.monitoring`. Any other save is known by its span."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._is_primary = session.info.process_index == 0
+    def __init__(self, loop: LoopState, recorder: Recorder, is_primary: bool) -> None:
+        self._loop = loop
+        self._recorder = recorder
+        self._is_primary = is_primary
         self._is_listening = False
         self._heard_orbax = False
         self._spanned_at: int | None = None
@@ -64,28 +66,27 @@ class OwnCheckpoints:
     def end_span(self) -> None:
         """Also for a span that stayed open because Orbax raised."""
         if self._depth is not None:
-            self._session.spans.end_from(self._depth)
+            self._loop.end_spans(keep=self._depth)
             self._depth = None
 
-    def after_span(self, name: str, updates: int) -> None:
+    def after_span(self, name: str) -> None:
         """A span around every step's `manager.save` mostly saves nothing."""
         if name == SAVE and self._is_listening and not self._heard_orbax:
-            step = self._session.position.step
-            if self._spanned_at != step - updates:
+            if self._spanned_at != self._loop.step - self._loop.updates:
                 self._emit("saved")
-            self._spanned_at = step
+            self._spanned_at = self._loop.step
 
     def _hear(self, event: str, *values: Any, **_: Any) -> None:
         try:
             is_committed = event == (_COMMITTED if self._is_primary else _WRITTEN)
             self._committed += is_committed
-            if self._session.position.on_thread():
+            if self._loop.on_thread():
                 self._follow(event, *values)
             elif is_committed:
                 self._emit("committed")
         except Exception as error:  # It would surface in the user's save.
             pass_on_interrupt(error)
-            self._session.findings.internal_error("The checkpoint listener", error)
+            self._recorder.findings.internal_error("The checkpoint listener", error)
 
     def _follow(self, event: str, seconds: float = 0.0) -> None:
         if not self._is_primary and event.startswith(_ORBAX) and self._follow_call(event):
@@ -118,7 +119,7 @@ class OwnCheckpoints:
         return True
 
     def _returned(self, name: str, goes_on: bool) -> None:
-        if self._session.position.on_thread():
+        if self._loop.on_thread():
             self.end_span()
         if name == SAVE:
             self._committed += not goes_on
@@ -131,17 +132,14 @@ class OwnCheckpoints:
             self._heard_orbax, self._begun = True, max(self._begun, self._committed) + 1
 
     def _begin_span(self, name: str, seconds_ago: float) -> None:
-        session, spans = self._session, self._session.position.spans
-        if not any(open_name in (SAVE, RESTORE) for open_name, _ in spans):
-            self._depth = len(spans)
-            start = round(session.now() - seconds_ago, 6)
-            session.spans.begin(name, max(start, session.position.moved))
+        loop = self._loop
+        if not any(open_name in (SAVE, RESTORE) for open_name, _ in loop.spans):
+            self._depth = len(loop.spans)
+            loop.begin_span(name, max(round(loop.now() - seconds_ago, 6), loop.moved))
 
     def _emit(self, stage: Literal["saved", "copied", "committed"]) -> None:
-        step = self._session.position.step
-        self._session.recorder.emit(
-            events.OwnCheckpoint(type="own_checkpoint", step=step, stage=stage)
-        )
+        event = events.OwnCheckpoint(type="own_checkpoint", step=self._loop.step, stage=stage)
+        self._recorder.emit(event)
 
 
 class _Return:

@@ -21,25 +21,16 @@ class Preemption:
     _last_id: ClassVar[int] = 0
     _spent: ClassVar[bool] = False
 
-    def __init__(self, deaf: bool = False) -> None:
+    def __init__(self) -> None:
         self.signalled = False
         self._handlers: list[sigterm.Handler] = []
         self._watcher: Ticker | None = None
-        self._noticed = False
-        self._on_main_thread = not deaf and sigterm.on_main_thread()
-        self._wakeup = sigterm.Wakeup() if self._on_main_thread else None
-        enabled = not deaf and getattr(jax.config, "jax_enable_preemption_service", True)
+        self._wakeup = sigterm.Wakeup() if sigterm.on_main_thread() else None
+        enabled = getattr(jax.config, "jax_enable_preemption_service", True)
         self.synced = jax.distributed.is_initialized() and enabled and not Preemption._spent
-        if not (deaf or self._on_main_thread or self.synced):
+        if not (self._wakeup or self.synced):
             logger.warning("This run is not on the main thread, so it cannot hear SIGTERM.")
-        self.listen()
-
-    def listen(self) -> None:
-        """Call it again after code that may have set a handler of its own."""
-        if not self._on_main_thread or (self._handlers and self._handlers[-1].is_live):
-            return
-        if not (self.synced and sigterm.is_handled_in_c()):
-            self._handlers.append(sigterm.Handler(self._hear))
+        self._listen()
 
     def is_signalled(self) -> bool:
         """For another thread. True also if the handler has had no chance to run."""
@@ -47,15 +38,16 @@ class Preemption:
             self.signalled = True
         return self.signalled
 
-    def noticed_before(self, step: int) -> bool:
+    def start(self, step: int) -> bool:
         """Whether JAX's sync began before `step`, this run's first, was known to this process.
 
         If it did on no process, it will fire after `step`.
         """
+        self._listen()  # A callback may have set a handler of its own since.
         if not self.synced:
             return False
-        missed = self.reached(Preemption._last_id + 1)
-        return self.reached(step) or missed or private_jax.preemption_is_noticed()
+        missed = self.is_due()
+        return self._reached(step) or missed or private_jax.preemption_is_noticed()
 
     def watch(self, on_notice: Callable[[], None]) -> None:
         """Calls `on_notice` from another thread once JAX's sync has begun.
@@ -63,23 +55,18 @@ class Preemption:
         Other code that polls the sync, such as Orbax's manager, can make it fall due at an id that
         this run has passed.
         """
+        due = [on_notice]
 
         def look() -> None:
-            if self._watcher and not self._noticed and private_jax.preemption_is_noticed():
-                self._noticed = True
-                on_notice()
+            if self._watcher and due and private_jax.preemption_is_noticed():
+                due.pop()()
 
         self._watcher = Ticker("preemption", _WATCH_SECONDS, look)
 
-    def reached(self, step: int) -> bool:
-        """True on every process at one step, after any was told to leave. Only if `synced`."""
-        Preemption._last_id = step
-        try:
-            return reached_preemption_sync_point(step)
-        except RuntimeError as error:
-            pass_on_interrupt(error)
-            self.synced = False
-            return False
+    def is_due(self) -> bool:
+        """True on every process after one step, once any was told to leave. Only if `synced`."""
+        # It falls due at one id, which a call of several updates must not jump.
+        return self._reached(Preemption._last_id + 1)
 
     def spend(self) -> None:
         """JAX's notice has stopped a run. Later runs must hear the next signal without it."""
@@ -93,6 +80,21 @@ class Preemption:
             self._handlers.pop().remove()
         if self._wakeup:
             self._wakeup.close()
+
+    def _listen(self) -> None:
+        if not self._wakeup or (self._handlers and self._handlers[-1].is_live):
+            return
+        if not (self.synced and sigterm.is_handled_in_c()):
+            self._handlers.append(sigterm.Handler(self._hear))
+
+    def _reached(self, step: int) -> bool:
+        Preemption._last_id = step
+        try:
+            return reached_preemption_sync_point(step)
+        except RuntimeError as error:
+            pass_on_interrupt(error)
+            self.synced = False
+            return False
 
     def _hear(self) -> None:
         self.signalled = True

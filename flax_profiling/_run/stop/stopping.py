@@ -1,97 +1,116 @@
-"""Decides where a run's loop ends, at the same step on every process."""
+"""Knows whether a run should stop, and brings that about at the same step on every process."""
 
+import enum
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from flax_profiling._common.errors import logger
 from flax_profiling._jax import private_jax
-from flax_profiling._run import lifecycle
-from flax_profiling._run.session import Session
+from flax_profiling._run.cluster.cluster import Cluster
+from flax_profiling._run.recording.ending import NONFINITE, PREEMPTED
+from flax_profiling._run.recording.recording import AFTER_STEP
+from flax_profiling._run.stop.outcome import Preempted
 from flax_profiling._run.stop.preemption import Preemption
-from flax_profiling._run.stop.stop import PREEMPTED
 
-# The points between two steps at which decisions take effect.
-AFTER_STEP, BEFORE_BATCH, AFTER_BATCH = _POINTS = range(3)
 # A signal to a whole group can end a worker before this process hears it. JAX looks once a second.
 _SIGNAL_LAG_SECONDS = 0.5
 _NOTICE_LAG_SECONDS = 2.5
 
 
+class _Sigterm(enum.Enum):
+    """How far a signal has got. One process hears it, and all must agree before any acts."""
+
+    UNTOLD = enum.auto()
+    PROPOSED = enum.auto()
+    AGREED = enum.auto()
+
+
 class Stopping:
-    """For the training thread."""
+    """The first reason stays while the loop runs. When it has ended, `outcome` has the last word.
+
+    It is for the training thread, apart from `request` and `is_heard`.
+    """
 
     def __init__(
-        self, session: Session, on_decision: Mapping[str, Callable[[Any], object]]
+        self, cluster: Cluster, max_steps: int | None, decide: Callable[[int], None]
     ) -> None:
-        self._session = session
-        self._on_decision = on_decision
-        self.preemption = Preemption(deaf=session.settings.passive)
-        self._proposed = False
-        # Agreed by all processes, which a signal is not.
-        self._preempted = False
+        self._cluster = cluster
+        self._decide = decide
+        self.max_steps = max_steps
+        self.is_alone = cluster.count == 1
+        self.reason: str | None = None
+        # Known to this process at once, unlike the reason, on which all must first agree.
+        self.spoils_state = False
+        # Why the attempt has failed, if no exception will say so.
+        self.flaw: str | None = None
+        self.preemption = Preemption()
+        self._sigterm = _Sigterm.UNTOLD
         self._warned = False
-        self._sync_id = 0
         self._unexplained: int | None = None
 
-    def start(self, step: int) -> bool:
-        """Whether the run was preempted while it was starting. A collective."""
-        if self._session.settings.passive:
-            return False
-        self.preemption.listen()
-        self._sync_id = step
-        views = self._session.cluster.gather([step, self.preemption.noticed_before(step)])
+    def request(self, reason: str) -> None:
+        """Stops every process at one step. A signal handler may call this too."""
+        self.spoils_state |= reason == NONFINITE
+        if self.is_alone:
+            self.reason = self.reason or reason
+        else:
+            self._cluster.propose("stop", reason, urgent=True)
+
+    def on_stop(self, reason: str) -> None:
+        """For a reason that every process learns at the same point of its loop."""
+        self.reason = self.reason or reason
+        if reason == PREEMPTED:
+            self._sigterm = _Sigterm.AGREED
+
+    def on_notice(self, _: object = None) -> None:
+        """JAX's sync has fired. If the run was ending anyway, the next run stops for it."""
+        if self.reason is None:
+            self.preemption.spend()
+        self.on_stop(PREEMPTED)
+
+    def spoil(self, flaw: str) -> None:
+        """For a state that every process finds not finite at the same point of its loop."""
+        self.reason, self.spoils_state, self.flaw = NONFINITE, True, flaw
+
+    def start(self, step: int) -> None:
+        """A collective, which also tells whether the run was preempted while it was starting."""
+        cluster = self._cluster
+        views = cluster.gather([step, self.preemption.start(step)])
         if len(steps := sorted({at for at, _ in views})) > 1:
             raise ValueError(
                 f"The processes start from different steps, {steps[0]} to {steps[-1]}. "
                 "Pass the same start_step to all."
             )
-        cluster = self._session.cluster
         if self.preemption.synced and cluster.index == 0:
             self.preemption.watch(lambda: cluster.propose("notice"))
-        return any(noticed for _, noticed in views)
+        if self.max_steps is not None and step >= self.max_steps:
+            if step:
+                logger.warning("The job is at step %d already. Raise max_steps to go on.", step)
+            self.on_stop("max_steps")
+        if any(noticed for _, noticed in views):
+            self.on_notice()
 
     def after_step(self, step: int) -> None:
-        session = self._session
-        if session.settings.max_steps is not None and step >= session.settings.max_steps:
-            session.stop.set("max_steps")
-        # JAX's sync falls due at one id, which a call of several updates must not jump.
-        self._sync_id += 1
-        if self.preemption.synced and self.preemption.reached(self._sync_id):
+        if self.max_steps is not None and step >= self.max_steps:
+            self.on_stop("max_steps")
+        if self.preemption.synced and self.preemption.is_due():
             self.on_notice()
         self.poll(AFTER_STEP)
 
-    def on_notice(self) -> None:
-        """JAX's sync has fired. If the run was ending anyway, the next run stops for it."""
-        self._preempted = True
-        if self._session.stop.reason is None:
-            self._session.stop.set(PREEMPTED)
-            self.preemption.spend()
-
     def poll(self, point: int) -> None:
-        session = self._session
-        if self.preemption.signalled and not self._proposed:
-            self._proposed = True
-            session.cluster.propose("stop", PREEMPTED, urgent=True)
-        for topic, value in session.cluster.poll(len(_POINTS) * session.position.step + point):
-            if topic == "stop":
-                session.stop.set(value)
-                self._preempted = self._preempted or value == PREEMPTED
-            elif topic == "notice":
-                self.on_notice()
-            elif topic == "overtaken":
-                session.ownership.give_up(value)
-            elif topic in self._on_decision:
-                self._on_decision[topic](value)
+        if self.preemption.signalled and self._sigterm is _Sigterm.UNTOLD:
+            self._sigterm = _Sigterm.PROPOSED
+            self._cluster.propose("stop", PREEMPTED, urgent=True)
+        self._decide(point)
 
     def is_heard(self) -> bool:
-        """Whether this process knows of a SIGTERM to any of them. Any thread may ask."""
-        if self._preempted or self.preemption.is_signalled():
+        """Whether this process knows of a SIGTERM to any of them."""
+        if self._sigterm is _Sigterm.AGREED or self.preemption.is_signalled():
             return True
-        upcoming = self._session.cluster.upcoming()
+        upcoming = self._cluster.upcoming()
         return ("notice", None) in upcoming or ("stop", PREEMPTED) in upcoming
 
-    def explains(self, error: BaseException) -> bool:
+    def explains(self, error: BaseException | None) -> bool:
         """Whether `error` came with a SIGTERM, which also ends loaders' workers. If so, stops."""
         synced = self.preemption.synced
         lag = _NOTICE_LAG_SECONDS if synced else _SIGNAL_LAG_SECONDS
@@ -102,27 +121,23 @@ class Stopping:
                 return False
             time.sleep(0.05)
         if synced and not self.preemption.signalled:
-            self._session.cluster.propose("notice", urgent=True)
+            self._cluster.propose("notice", urgent=True)
         return True
 
-    def overrun(self, has_batch: bool) -> None:
+    def overrun(self) -> None:
         """The loop begins a step although the run should stop."""
-        session = self._session
-        if has_batch:
-            return  # The request came after this step's batch was fetched.
-        if self._preempted or session.stop.reason == PREEMPTED:
-            session.stop.overrule(PREEMPTED)
-            raise lifecycle.Preempted(143)
+        if self._sigterm is _Sigterm.AGREED or self.reason == PREEMPTED:
+            raise Preempted(143)
         if not self._warned:
             self._warned = True
             logger.warning(
                 "The loop goes on although the run should stop (%s). Take batches from "
                 "run.batches, or break when run.stop_reason is set.",
-                session.stop.reason,
+                self.reason,
             )
 
     def close(self, failed: bool) -> None:
         self.preemption.close()
-        heard = self.preemption.signalled or self._preempted
-        if heard and not failed and self._session.stop.reason != PREEMPTED:
+        heard = self.preemption.signalled or self._sigterm is _Sigterm.AGREED
+        if heard and not failed and self.reason != PREEMPTED:
             logger.warning("SIGTERM came while the run was ending. This process should exit soon.")

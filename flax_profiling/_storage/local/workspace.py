@@ -34,8 +34,7 @@ class LocalWorkspace(Workspace):
         return reserved
 
     def open_growing(self, path: str) -> AppendFile:
-        self._kept[path] = KeptFile(self.local / path)
-        return self._kept[path]
+        return AppendFile(self.local / path)
 
     def put_back(self) -> bool:
         # A manifest comes last, so that a reader who finds it finds the rest.

@@ -1,0 +1,168 @@
+"""The members of a run that need only Recording, and so serve a watched program too."""
+
+import contextlib
+import json
+import math
+import numbers
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from flax_profiling._common import checks
+from flax_profiling._job.log import events
+from flax_profiling._run import hooks
+from flax_profiling._run.callback import Activity, Callback, RunInfo
+from flax_profiling._run.internals import RecordingInternals
+from flax_profiling._run.recording.recording import Recording
+from flax_profiling._run.settings import Settings
+
+Part = TypeVar("Part")
+
+_RESERVED_SPANS = ("productive", "startup", "lost_work", "downtime", "other")
+NOT_BEGUN = "This Run has not begun. Use it as `with Run(...) as run:`."
+ENDED = "This Run has ended. Keep this call inside its `with` block."
+
+
+class RecordedRun:
+    _internals: RecordingInternals
+
+    def __init__(self, settings: Settings, callbacks: Iterable[Callback]) -> None:
+        self._settings = settings
+        self._callbacks = hooks.checked(callbacks)
+        self._former_callbacks = weakref.WeakValueDictionary[int, Callback]()
+        self._recording: Recording | None = None
+
+    @property
+    def info(self) -> RunInfo:
+        """Who this run is, and where it writes."""
+        return self._began(self._recording).info
+
+    @property
+    def completed_steps(self) -> int:
+        """The number of steps dispatched so far, over all attempts."""
+        return self._began(self._recording).loop.step
+
+    @property
+    def max_steps(self) -> int | None:
+        """The step after which the run stops, or None."""
+        return self._settings.max_steps
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Only a `Run` can be stopped."""
+        return None
+
+    @property
+    def callbacks(self) -> tuple[Callback, ...]:
+        """Those that the run was given, and those added since."""
+        return (*self._callbacks, *self._former_callbacks.values())
+
+    def span(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Counts the time inside under `name` in the goodput. Pending steps finish first."""
+        if checks.text("A span's name", name) in _RESERVED_SPANS:
+            raise ValueError(f"{name!r} is a goodput category that no span can join. Rename it.")
+        if not self._live.loop.on_thread():
+            raise RuntimeError("A span measures the training thread. Open it there.")
+        return self._live.span(name)
+
+    def log(self, scalars: Mapping[str, Any], *, step: int | None = None) -> None:
+        """Records more `scalars` at `step`, by default the current one. It waits for nothing."""
+        recording = self._live
+        at = recording.loop.step_under_way() if step is None else checks.whole("step", step, 0)
+        recording.steps.log(at, scalars, in_order=recording.loop.on_thread())
+
+    def report_finding(
+        self,
+        kind: str,
+        message: str,
+        *,
+        advice: str = "",
+        key: str | None = None,
+        step: int | None = None,
+        cost_seconds: float = 0.0,
+        ongoing: bool = False,
+        anomaly: bool = False,
+        **details: Any,
+    ) -> None:
+        """Logs a warning, and stores it for the job's summary. Any thread may call this.
+
+        Args:
+            kind: A short name for the problem, such as "stuck".
+            message: What happened, in a sentence.
+            advice: What to do about it.
+            key: A repeat of `kind` and `key` only adds to the first one's count and cost. By
+                default the key is the message.
+            step: By default the current one.
+            cost_seconds: The time that it lost. The costliest findings come first.
+            ongoing: It is no repeat, but the same problem has lasted until `step`.
+            anomaly: It is worth a capture by `ProfileCallback(on_anomaly=True)`.
+            **details: Further JSON values to store with it.
+        """
+        recording = self._began(self._recording)
+        kind, message = checks.text("kind", kind), checks.text("message", message)
+        key = message if key is None else str(key)
+        step = recording.loop.step_under_way() if step is None else checks.whole("step", step, 0)
+        if taken := sorted(details.keys() & {"attempt", *events.Finding.__annotations__}):
+            raise ValueError(f"A finding sets {taken[0]!r} itself. Give that detail another name.")
+        if not (isinstance(cost_seconds, numbers.Real) and math.isfinite(cost_seconds)):
+            raise TypeError(f"cost_seconds must be a finite number, but got {cost_seconds!r}.")
+        if ongoing:
+            recording.findings.add_cost(kind, key, step, cost_seconds, **details)
+            return
+        recording.findings.report(
+            kind, message, str(advice), key=key, step=step, cost_seconds=cost_seconds, **details
+        )
+        if anomaly:
+            process = details.get("process", recording.info.process_index)
+            recording.recorder.emit(
+                events.Anomaly(type="anomaly", kind=kind, step=step, process=process)
+            )
+
+    def record(self, type: str, /, **fields: Any) -> None:
+        """Stores a note of this `type` with the job, for observers too. `fields` are JSON values.
+
+        Any thread may call this.
+        """
+        if checks.text("type", type) in events.ENGINE_TYPES:
+            raise ValueError(f"The run records {type!r} itself. Give the note another type.")
+        if taken := sorted(fields.keys() & {"type", "time", "attempt", "process"}):
+            raise ValueError(f"A note sets {taken[0]!r} itself. Give that field another name.")
+        try:
+            note = json.loads(json.dumps({"type": type, **fields}, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"A note takes only JSON values and finite numbers: {error}.") from None
+        self._live.recorder.note(note)
+
+    def add_callback(self, callback: Callback) -> None:
+        """Begins `callback` now, for this run alone. That lets one callback be made of several."""
+        if not self._live.loop.on_thread():
+            raise RuntimeError("A callback begins on the training thread. Add it there.")
+        self._live.hooks.begin(hooks.checked([callback])[0])
+        self._callbacks.append(callback)
+
+    def now(self) -> float:
+        """The time on the clock of the run's events: seconds since the epoch that never jump."""
+        return self._began(self._recording).now()
+
+    def activity(self) -> Activity:
+        """What the loop is busy with at this moment. Any thread may call this."""
+        return self._began(self._recording).activity()
+
+    def share(self, topic: str, value: Any = None) -> dict[int, Any]:
+        """Leaves a JSON `value` under `topic` for process 0, which gets the others' latest.
+
+        It is no collective, but it takes a request, so call it in the background. It raises
+        ConnectionError if the processes cannot reach each other.
+        """
+        return self._live.cluster.share(checks.text("topic", topic), value)
+
+    def _began(self, part: Part | None) -> Part:
+        if part is None:
+            raise RuntimeError(NOT_BEGUN)
+        return part
+
+    @property
+    def _live(self) -> Recording:
+        if (recording := self._began(self._recording)).is_closed:
+            raise RuntimeError(ENDED)
+        return recording
