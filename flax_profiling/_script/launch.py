@@ -6,18 +6,19 @@ here imports it.
 
 import builtins
 import contextlib
+import functools
 import importlib.machinery
 import io
 import os
 import pkgutil
 import runpy
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from types import ModuleType, TracebackType
 from typing import Any
 
-from flax_profiling._script import imports
-from flax_profiling._script.attachment import Attachment
+from flax_profiling._script import imports, signals, words
 from flax_profiling._script.options import Options
 
 # Python empties a module that nothing refers to.
@@ -26,11 +27,14 @@ _replaced: list[ModuleType] = []
 
 def launch(options: Options, arguments: Sequence[str]) -> int:
     """Raises what the script raises. The interpreter then ends as it would have."""
-    attachment = Attachment(options)
+    words.take_logger()
+    signals.install()
+    _hide_our_threads()
+    attachment = _Attachment(options)
     if "jax" in sys.modules:
         attachment.observe()
     else:
-        sys.meta_path.insert(0, _AfterImport("jax", attachment.on_import))
+        sys.meta_path.insert(0, _AfterJax(attachment.on_import))
     try:
         _run_as_main(options, arguments)
     except BaseException as error:
@@ -42,6 +46,45 @@ def launch(options: Options, arguments: Sequence[str]) -> int:
         raise
     attachment.end(None)
     return 0
+
+
+class _Attachment:
+    """Attaches an observer to the script once it has imported JAX, and ends it with the script."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._process = os.getpid()
+        self._end: Callable[[BaseException | None], None] = lambda _: words.say(
+            "The script did not import JAX, so there is nothing to report."
+        )
+
+    def on_import(self) -> None:
+        if "flax_profiling._run" not in sys.modules:
+            self.observe()
+        else:  # It is this library that imports JAX, for the script.
+            words.say("The script uses flax_profiling itself, and is left to it.")
+            words.release_logger()
+            signals.switch_off()
+            self._end = lambda _: None
+
+    def observe(self) -> None:
+        self._end = lambda _: None
+        try:
+            with imports.apart():
+                from flax_profiling._script.observer import Observer
+                from flax_profiling._script.patches import install
+
+            observer = Observer(self._options)
+            install(observer)
+            self._end = observer.end
+        except Exception as error:
+            words.say_fault(error)
+
+    def end(self, error: BaseException | None) -> None:
+        signals.switch_off()
+        if os.getpid() == self._process:
+            with signals.timers_paused():
+                self._end(error)
 
 
 def _run_as_main(options: Options, arguments: Sequence[str]) -> None:
@@ -95,34 +138,37 @@ def _print_from(trace: TracebackType | None) -> None:
     sys.excepthook = print_error
 
 
-class _AfterImport:
-    """An import hook that calls `action` once a module has run, and then leaves no trace."""
+def _hide_our_threads() -> None:
+    """A script that joins every thread in `threading`'s list would never end."""
+    every = threading.enumerate
 
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name = name
+    @functools.wraps(every)
+    def listed() -> list[threading.Thread]:
+        is_for_us = str(sys._getframe(1).f_globals.get("__name__")).startswith("flax_profiling.")
+        return every() if is_for_us else scripts()
+
+    def scripts() -> list[threading.Thread]:
+        return [each for each in every() if not each.name.startswith("flax_profiling.")]
+
+    threading.enumerate = listed
+    threading.active_count = functools.wraps(threading.active_count)(lambda: len(scripts()))
+
+
+class _AfterJax:
+    """An import hook, and then JAX's loader, which calls `action` and leaves no trace."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
+        self._loader: Any = None
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._name:
+        if name != "jax":
             return None
-        finders = (finder for finder in sys.meta_path if finder is not self)
-        spec: Any = next(
-            filter(None, (each.find_spec(name, path, target) for each in finders)), None
-        )
+        specs = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
+        spec: Any = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self._imported)
+            self._loader, spec.loader = spec.loader, self
         return spec
-
-    def _imported(self) -> None:
-        with contextlib.suppress(ValueError):
-            sys.meta_path.remove(self)
-        self._action()
-
-
-class _Loader:
-    def __init__(self, loader: Any, action: Callable[[], None]) -> None:
-        self._loader = loader
-        self._action = action
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -134,4 +180,6 @@ class _Loader:
         except BaseException as error:
             _drop_own_frames(error)
             raise
+        with contextlib.suppress(ValueError):
+            sys.meta_path.remove(self)
         self._action()

@@ -155,21 +155,24 @@ class ServiceCluster(Cluster):
         return [decision for _, decisions in self._due.copy() for decision in decisions]
 
     def close(self, error: BaseException | None) -> None:
-        mailbox = self._mailbox
-        if mailbox.closed:
-            return
-        message = error and f"Process {self.index} failed: {describe(error)}"
-        if error is None and not self._broken:
+        message = None if error is None else f"Process {self.index} failed: {describe(error)}"
+        if error is None and not (self._broken or self._mailbox.closed):
             try:
                 # A process that is behind may still open a round, which needs everybody.
-                mailbox.exchange("close", None, _CLOSE_SECONDS)
+                self._mailbox.exchange("close", None, _CLOSE_SECONDS)
             except Exception as problem:
                 message = f"Process {self.index} has ended its run"
                 self._on_failure(describe(problem))
+        self._leave(message, failed=error is not None)
+
+    def _leave(self, message: str | None, failed: bool) -> None:
+        mailbox = self._mailbox
+        if mailbox.closed:
+            return
         mailbox.closed = True
         self._woken.put(None)
         if message and mailbox.departure is None:
-            mailbox.post("left", Departure(message, self._passed, error is not None))
+            mailbox.post("left", Departure(message, self._passed, failed))
         if any(thread.is_alive() for thread in self._threads):
             mailbox.bell.hang_up()
         for thread in self._threads:
@@ -236,18 +239,12 @@ class WatchersCluster(ServiceCluster):
     # Only some processes may have opened one, which must not upset the numbers of later runs.
     _channel = "watchers"
 
-    def peer_failure(self) -> str | None:
-        return None
-
     def start(self, on_failure: Callable[[str], None]) -> None:
         super().start(lambda reason: None if self._mailbox.departure else on_failure(reason))
 
     def close(self, error: BaseException | None) -> None:
-        # With an error, it waits for nobody.
-        super().close(error or SystemExit())
-
-    def _alone(self, point: int) -> list[Decision]:
-        return []
+        why = f"failed: {describe(error)}" if error else "has ended its run"
+        self._leave(f"Process {self.index} {why}", failed=False)
 
 
 class CollectiveCluster(Cluster):

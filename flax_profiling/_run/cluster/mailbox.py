@@ -1,5 +1,6 @@
 """Values that the processes of a run leave for each other in JAX's coordination service."""
 
+import contextlib
 import itertools
 import json
 import math
@@ -9,9 +10,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from flax_profiling._common.errors import describe, logger
-from flax_profiling._run.cluster.bell import Bell
 
 _WARN_SECONDS = 120.0
+# Each wait that times out stays in the service's memory, so a listener waits long.
+_LISTEN_MS = 86_400_000
+_OFF = "off"
 _run_numbers = itertools.count()
 
 
@@ -107,11 +110,8 @@ class Mailbox:
         warned, heartbeat = "/gather/" not in key, self.heartbeat
         while True:
             departure = self.departure
-            try:
-                return self._client.blocking_key_value_get(key, self._slice_ms)
-            except Exception as error:
-                if "DEADLINE_EXCEEDED" not in str(error):
-                    raise
+            if (found := _get(self._client, key, self._slice_ms)) is not None:
+                return found
             # Known before that last look, so the value did not just precede the departure.
             if departure:
                 raise RuntimeError(departure.message)
@@ -128,3 +128,54 @@ class Mailbox:
                     whom,
                 )
             self.news()
+
+
+class Bell:
+    """Wakes every process at once, where polling would take seconds in a large job.
+
+    Each ring is a key of the coordination service, for which all processes are waiting.
+    """
+
+    def __init__(self, client: Any, folder: str) -> None:
+        self._client = client
+        self._folder = folder
+        self._hung_up = False
+        # What each ring so far said. All processes hear the same.
+        self.heard: list[str] = []
+        self.error: Exception | None = None
+
+    def ring(self, number: int, word: str) -> None:
+        """Makes `word` the ring of that number, from 0, unless another process was first."""
+        try:
+            self._client.key_value_set(f"{self._folder}/{number}", word)
+        except Exception as error:
+            if "ALREADY_EXISTS" not in str(error):
+                raise
+
+    def listen(self, wake: Callable[[], object]) -> None:
+        """Calls `wake` after each ring, and when a process hangs up or the service is lost."""
+        try:
+            while not self._hung_up:
+                word = _get(self._client, f"{self._folder}/{len(self.heard)}", _LISTEN_MS)
+                if word == _OFF:
+                    break
+                self.heard += [word] if word else []
+                wake()
+        except Exception as error:
+            self.error = error
+        wake()
+
+    def hang_up(self) -> None:
+        """Ends `listen`, in the other processes too."""
+        self._hung_up = True
+        with contextlib.suppress(Exception):
+            self.ring(len(self.heard), _OFF)
+
+
+def _get(client: Any, key: str, milliseconds: int) -> str | None:
+    try:
+        return str(client.blocking_key_value_get(key, milliseconds))
+    except Exception as error:
+        if "DEADLINE_EXCEEDED" not in str(error):
+            raise
+        return None

@@ -1,14 +1,16 @@
 """Where the loop is in its data: the epoch, and the place in each loader that feeds its steps."""
 
 import weakref
+from collections.abc import Iterator
 from typing import Any, NotRequired, TypedDict, cast
 
 from flax_profiling._common.errors import logger
 from flax_profiling._job.log import events
 from flax_profiling._run.cluster.cluster import Cluster
+from flax_profiling._run.data.marks import Mark
 from flax_profiling._run.data.notes import Notes
-from flax_profiling._run.data.passes import Mark, Passes
-from flax_profiling._run.data.source import Place, Source
+from flax_profiling._run.data.passes import Passes
+from flax_profiling._run.data.source import Place, Skip, Source
 from flax_profiling._run.recording.loop_state import LoopState
 
 
@@ -22,7 +24,7 @@ class Bookmark(TypedDict):
 
 
 class Cursor:
-    """For the training thread."""
+    """For the training thread, apart from `open`."""
 
     def __init__(self, loop: LoopState, cluster: Cluster, notes: Notes) -> None:
         self._loop = loop
@@ -81,6 +83,13 @@ class Cursor:
         if (place := resumed["places"][number]) and in_epoch:
             self._fed[number], self._fed_epoch = source, self.epoch
         return source, place
+
+    def open(self, source: Source, place: Place | None, skip: Skip) -> Iterator[Any]:
+        iterator = source.open(self._loop.step, place, skip, self.passes.move)
+        source.is_resuming = False
+        if source.call and not source.record and (self.keeps_place or self.notes.are_read_again):
+            source.record = self.passes.begin(source)
+        return iterator
 
     def first_epoch(self) -> int:
         """A collective, if the job has resumed."""

@@ -12,7 +12,6 @@ from flax_profiling._common.errors import logger
 from flax_profiling._common.signals import is_users_interrupt
 from flax_profiling._common.worker import spawn
 from flax_profiling._run.data.cursor import Cursor
-from flax_profiling._run.data.passes import Pass
 from flax_profiling._run.data.source import Place, Source
 from flax_profiling._run.recording.ending import PREEMPTED
 from flax_profiling._run.recording.loop_state import LoopState
@@ -65,8 +64,7 @@ class Data:
     def batches(self, batches: Any) -> Iterator[Any]:
         if self._loop.on_thread():
             self._ran_out_at = None
-        source, place = self._cursor.new_source(batches)
-        return self._read(source, place)
+        return self._read(*self._cursor.new_source(batches))
 
     def epochs(self, count: int) -> Iterator[int]:
         cursor, stopping = self._cursor, self._stopping
@@ -103,7 +101,7 @@ class Data:
 
     def _read(self, source: Source, place: Place | None) -> Iterator[Any]:
         loop, stopping, alone = self._loop, self._stopping, self._stopping.is_alone
-        iterator, batch, this_pass = None, _NO_BATCH, None
+        iterator, batch = None, _NO_BATCH
         while True:
             on_thread = loop.on_thread()
             decides = on_thread and loop.current is None
@@ -120,7 +118,7 @@ class Data:
                 try:
                     loop.is_fetching, self._interruptible = True, on_thread
                     if iterator is None:
-                        iterator, this_pass = self._open(source, place, this_pass)
+                        iterator = self._cursor.open(source, place, self._skip)
                         self.follows_cursor |= source.has_state
                     source.asked_since_step += 1
                     batch = next(iterator)
@@ -131,21 +129,7 @@ class Data:
                     if on_thread and not decides:
                         self._waited_in_step += self.fetched - asked
             except StopIteration:
-                source.has_ended = True
-                if this_pass:
-                    this_pass.end()
-                if source.in_epoch and source.is_iterator and not (source.handed or place):
-                    logger.warning(
-                        "Epoch %s has no batch, as its iterator is used up. Pass a list, a loader "
-                        "or a function.",
-                        self._cursor.epoch,
-                    )
-                # Some loaders end quietly when their workers die.
-                if decides and alone:
-                    stopping.poll(AFTER_BATCH)
-                if on_thread:
-                    self._ran_out_at = loop.step_under_way()
-                self._ran_out_ahead = not on_thread
+                self._run_out(source, place, on_thread, decides)
                 return
             except (Exception, LoaderInterrupted) as error:
                 loop.is_fetching = self._interruptible = False
@@ -169,16 +153,33 @@ class Data:
                         "A thread reads the batches ahead, so a restart skips some."
                     )
                 self._handed_ahead += 1
-            if this_pass:
-                this_pass.hand(batch, on_thread)
+            if source.record:
+                source.record.hand(batch, on_thread)
             try:
                 yield batch
             except GeneratorExit:
-                if this_pass:
-                    this_pass.end()
+                if source.record:
+                    source.record.end()
                 raise
         if stopping.reason == PREEMPTED:
             self._abandoned.append(iterator)
+
+    def _run_out(self, source: Source, place: Place | None, on_thread: bool, decides: bool) -> None:
+        source.has_ended = True
+        if source.record:
+            source.record.end()
+        if source.in_epoch and source.is_iterator and not (source.handed or place):
+            logger.warning(
+                "Epoch %s has no batch, as its iterator is used up. Pass a list, a loader or a "
+                "function.",
+                self._cursor.epoch,
+            )
+        # Some loaders end quietly when their workers die.
+        if decides and self._stopping.is_alone:
+            self._stopping.poll(AFTER_BATCH)
+        if on_thread:
+            self._ran_out_at = self._loop.step_under_way()
+        self._ran_out_ahead = not on_thread
 
     def _hold_back(self) -> None:
         """Keeps a prefetcher from queueing more batches than the steps to `max_steps` will use."""
@@ -204,23 +205,6 @@ class Data:
         self._cursor.close()
         if self._abandoned:
             spawn("loader", self._abandoned.clear).join(_CLOSE_SECONDS)
-
-    def _open(
-        self, source: Source, place: Place | None, this_pass: Pass | None
-    ) -> tuple[Iterator[Any], Pass | None]:
-        passes, mark = self._cursor.passes, None
-
-        def move(source: Source, iterator: Iterator[Any]) -> Iterator[Any]:
-            nonlocal mark
-            iterator, mark = passes.move(source, iterator, self._skip)
-            return iterator
-
-        iterator = source.open(self._loop.step, place, self._skip, move)
-        source.is_resuming = False
-        is_followed = source.call and (
-            self._cursor.keeps_place or self._cursor.notes.are_read_again
-        )
-        return iterator, this_pass or (passes.begin(source, mark) if is_followed else None)
 
     def _skip(self, iterator: Iterator[Any], count: int) -> int:
         """A long skip is no hang. After SIGTERM it shows no progress, and so is interrupted."""

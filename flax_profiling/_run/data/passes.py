@@ -1,130 +1,21 @@
 """Knows each pass over the data by its first batches, and moves on one that starts over."""
 
 import itertools
-import math
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from typing import Any, TypedDict
-
-import jax
-import numpy as np
+from collections.abc import Iterator
+from typing import Any
 
 from flax_profiling._common.errors import logger
 from flax_profiling._common.signals import ignoring_errors
 from flax_profiling._job.log import events
-from flax_profiling._run.data.fingerprint import UNSURE, fingerprint
+from flax_profiling._run.data.fingerprint import UNSURE
+from flax_profiling._run.data.marks import FIRST, Head, Mark, Pass, is_constant, used
 from flax_profiling._run.data.notes import Notes
-from flax_profiling._run.data.source import Source
+from flax_profiling._run.data.source import Skip, Source
 from flax_profiling._run.recording.loop_state import LoopState
 
-_FIRST = 4
 # So many of a job's earliest passes are remembered, and as many of its latest.
 _KEPT = 16
 _CANNOT_TELL = "There is no telling whether the resumed job's data goes on where it stopped: {}."
-
-
-class Mark(TypedDict):
-    """What is stored of one call of `run.batches`."""
-
-    call: list[int | None] | None
-    # Fingerprints of the first batches. While those are all alike, batches 8, 16, ... follow.
-    first: list[str]
-    size: int | None
-    # So many batches were taken by so many calls of the step, of so many updates each.
-    batches: int
-    calls: int
-    updates: int
-    is_read_ahead: bool
-    is_over: bool
-
-
-class Pass:
-    """For the thread that reads the batches. `note` is called until it has stored the pass."""
-
-    def __init__(self, loop: LoopState, mark: Mark, note: Callable[[], bool]) -> None:
-        self._loop = loop
-        self._mark = mark
-        self._note: Callable[[], bool] | None = note
-        self._first: list[Future[str]] = []
-        self._handed = self._before = mark["batches"]
-        self._look_at = self._handed if self._handed == len(mark["first"]) else -1
-        # The steps that were done when it began, handed out its latest batch, and ended.
-        self._began = self.at = loop.step
-        self.ended: int | None = None
-        self._counts: list[int] = []
-
-    @property
-    def is_known(self) -> bool:
-        return all(each.done() for each in self._first)
-
-    def hand(self, batch: Any, on_thread: bool) -> None:
-        if self._loop.step != self.at:
-            if self._note:
-                self._counts.append(self._handed - self._before)
-                if len(self._counts) >= _FIRST and self._note():
-                    self._note = None
-            self._before, self.at = self._handed, self._loop.step
-        if self._handed == self._look_at:
-            self._look(batch)
-        if not on_thread:
-            self._mark["is_read_ahead"] = True
-        self._handed += 1
-
-    def end(self) -> None:
-        self.ended = self._loop.step_under_way()
-
-    def mark(self) -> Mark:
-        """As the last step left it."""
-        loop, mark, counts = self._loop, self._mark.copy(), self._counts
-        if loop.step > self.at and (not counts or (len(counts) == 1 and self.ended is None)):
-            counts = [*counts, self._handed - self._before]
-        if len(counts) == 1 and mark["calls"] and not mark["batches"] % mark["calls"]:
-            counts = [*counts, mark["batches"] // mark["calls"]]
-        # A prefetcher on the loop's own thread fills its queue in the first step.
-        is_ahead = mark["is_read_ahead"]
-        leads = not is_ahead and len(counts) > 1 and counts[0] > counts[1] == counts[-1]
-        ended = math.inf if self.ended is None or leads or is_ahead else self.ended
-        # What ends with no step, as a validation does, was no training data.
-        if calls := math.ceil((min(ended, loop.step) - self._began) / loop.updates):
-            taken = self._handed if loop.step > self.at else self._before
-            mark["batches"] = min(taken, mark["batches"] + calls * counts[1]) if leads else taken
-            mark["calls"] += calls
-        mark["first"] = mark["first"] + [each.result() for each in self._first]
-        mark["updates"] = loop.updates
-        return mark
-
-    def _look(self, batch: Any) -> None:
-        known = {*self._mark["first"], *(each.result() for each in self._first if each.done())}
-        if self._handed < _FIRST or len(known) < 2:
-            self._first.append(fingerprint(batch))
-            self._look_at += 1 if self._handed < _FIRST else self._handed
-
-
-class _Head:
-    """The next batches of an iterator, which are read only as far as they match."""
-
-    def __init__(self, iterator: Iterator[Any]) -> None:
-        self.rest = iterator
-        self.taken: list[Any] = []
-        self.prints: list[str] = []
-
-    def whole(self) -> Iterator[Any]:
-        taken = self.taken
-        return itertools.chain((taken.pop(0) for _ in range(len(taken))), self.rest)
-
-    def begins(self, mark: Mark) -> bool:
-        first = mark["first"][: min(_FIRST, mark["batches"])]
-        first = first[:1] if _is_constant(mark) else first
-        return bool(first) and all(self.at(n) == each for n, each in enumerate(first))
-
-    def at(self, index: int) -> str | None:
-        if index == len(self.taken):
-            with ignoring_errors():  # A loader may fill the same buffer again.
-                self.taken[-1:] = jax.tree.map(_copied, self.taken[-1:])
-            for batch in itertools.islice(self.rest, 1):
-                self.taken.append(batch)
-                self.prints.append(fingerprint(batch).result())
-        return self.prints[index] if index < len(self.prints) else None
 
 
 class Passes:
@@ -144,22 +35,20 @@ class Passes:
         self._past, self._open = list(marks), list(marks)
         self._processes = processes if marks else 0
 
-    def begin(self, source: Source, mark: Mark | None) -> Pass:
-        """`mark` is the pass that `source` goes on with."""
+    def begin(self, source: Source) -> Pass:
+        """It goes on with the pass that `move` has found for `source`, if any."""
+        mark = source.continues
         self._past = [each for each in self._past if each is not mark]
         new = Mark(
             call=source.call,
-            first=[],
-            size=source.size,
-            batches=source.used,
-            calls=0,
+            first=mark["first"] if mark else [],
+            size=mark["size"] if mark else source.size,
+            batches=used(mark) if mark and not source.in_epoch else source.used,
+            calls=mark["calls"] if mark else 0,
             updates=1,
             is_read_ahead=False,
             is_over=False,
         )
-        if mark:
-            new.update({"first": mark["first"], "size": mark["size"], "calls": mark["calls"]})
-            new["batches"] = source.used if source.in_epoch else _used(mark)
         self._passes.append(Pass(self._loop, new, self._store))
         del self._passes[_KEPT:-_KEPT]
         return self._passes[-1]
@@ -177,8 +66,7 @@ class Passes:
         return marks
 
     def finish(self, has_run_out: bool) -> None:
-        loop = self._loop
-        if loop.step != loop.start_step:
+        if self._loop.step != self._loop.start_step:
             self._store()
             if has_run_out and self._repeats:
                 why = "it repeats, so whole passes may have been added or left out"
@@ -186,11 +74,11 @@ class Passes:
         elif has_run_out and self._matched and self._matched[-1]["call"] == [None, 0]:
             logger.warning(
                 "The job has used all of this data by step %d. To go through it again, use epochs.",
-                loop.step,
+                self._loop.step,
             )
 
     def move(
-        self, source: Source, iterator: Iterator[Any], skip: Callable[[Iterator[Any], int], int]
+        self, source: Source, iterator: Iterator[Any], skip: Skip
     ) -> tuple[Iterator[Any], Mark | None]:
         """The data from where the last step left it, and the pass that it goes on with."""
         marks = self._candidates(source)
@@ -200,16 +88,16 @@ class Passes:
         if not source.is_resuming:
             return iterator, None
         for mark in marks:
-            if source.size and not mark["is_over"] and mark["size"] == source.size + _used(mark):
+            if source.size and not mark["is_over"] and mark["size"] == source.size + used(mark):
                 return iterator, mark  # The user has cut off exactly what was used.
-        head, current, asked = _Head(iterator), None, not source.is_function
+        head, current, asked = Head(iterator), None, not source.is_function
         while not current and (same := [mark for mark in marks if head.begins(mark)]):
             mark = same[-1]
-            if _is_constant(mark) or len({*mark["first"], head.at(1) or head.at(0)}) == 1:
+            if is_constant(mark) or len({*mark["first"], head.at(1) or head.at(0)}) == 1:
                 if mark["first"][0].endswith(UNSURE):
                     break
                 # Constant data is the same at any place, but a list should end where it would have.
-                if not (source.is_sequence and mark["size"] == source.size != _used(mark)):
+                if not (source.is_sequence and mark["size"] == source.size != used(mark)):
                     return head.whole(), mark
             if not asked:
                 asked, (head, ignores) = True, self._ask_again(source, head, mark)
@@ -219,10 +107,10 @@ class Passes:
             self._repeats |= len(same) > 1
             self._open = [m for m in self._open or () if not (m["is_over"] and m in same)]
             marks = marks[[id(each) for each in marks].index(id(mark)) + 1 :]
-            count = source.used if source.in_epoch else _used(mark)
+            count = source.used if source.in_epoch else used(mark)
             if len(same) > 1 and count == source.size:
                 return head.whole(), None  # The loop repeats this data, and a new pass is due.
-            head = _Head(head.whole())
+            head = Head(head.whole())
             if skip(head.rest, count) < count:
                 self._doubt(f"it has fewer than the {count} batches that were used")
             if mark["is_read_ahead"] and mark["batches"] >= 2 * mark["calls"]:
@@ -235,7 +123,7 @@ class Passes:
         elif not (current or source.is_function) and head.at(0):
             self._doubt(self._why_unsure(source, head, marks))
             if source.in_epoch:
-                head = _Head(head.whole())
+                head = Head(head.whole())
                 skip(head.rest, source.used)
         return head.whole(), current or (marks[-1] if source.in_epoch and not asked else None)
 
@@ -249,22 +137,22 @@ class Passes:
             return [each for each in marks if each["call"] == source.call][-1:]
         return [each for each in marks if each["call"] and each["call"][0] is None]
 
-    def _ask_again(self, source: Source, head: _Head, mark: Mark) -> tuple[_Head, bool]:
+    def _ask_again(self, source: Source, head: Head, mark: Mark) -> tuple[Head, bool]:
         """Data that cycles may rightly begin as at first, but not for the next step as well."""
         done, stride = self._loop.step, mark["updates"]
         if source.in_epoch:
-            done, stride = source.used, max(1, _used(mark) // max(1, mark["calls"]))
-        later, ignores = _Head(iter(())), False
+            done, stride = source.used, max(1, used(mark) // max(1, mark["calls"]))
+        later, ignores = Head(iter(())), False
         with ignoring_errors():
-            later = _Head(source.called(done + stride))
+            later = Head(source.called(done + stride))
             ignores = later.begins(mark)
-        again = _Head(source.called(done))
+        again = Head(source.called(done))
         if again.begins(mark):
             return again, ignores
         # Every call reads from one stream.
-        return _Head(itertools.chain(head.taken, later.taken, again.whole())), True
+        return Head(itertools.chain(head.taken, later.taken, again.whole())), True
 
-    def _why_unsure(self, source: Source, head: _Head, marks: list[Mark]) -> str:
+    def _why_unsure(self, source: Source, head: Head, marks: list[Mark]) -> str:
         """Nothing, if other first batches can only mean that the user has moved the data."""
         current = [each for each in marks if not each["is_over"]]
         if not self._processes:
@@ -290,7 +178,7 @@ class Passes:
         if not (self._passes and all(each.is_known for each in self._passes)):
             return False
         marks, step, count = self.marks(), self._loop.step, self._notes.info.process_count
-        del marks[1:-_FIRST]
+        del marks[1:-FIRST]
         note = events.Passes(type="data_passes", step=step, processes=count, passes=marks)
         if marks:
             self._notes.add(note)
@@ -308,16 +196,3 @@ class Passes:
             if current and all(mark["calls"] > 0 for mark in current):
                 self.resume(note["passes"], note["processes"])
                 return
-
-
-def _is_constant(mark: Mark) -> bool:
-    return len(mark["first"]) >= _FIRST and len(set(mark["first"])) == 1
-
-
-def _used(mark: Mark) -> int:
-    """What a prefetcher had queued was not used, and the usual step takes one batch."""
-    return min(mark["calls"], mark["batches"]) if mark["is_read_ahead"] else mark["batches"]
-
-
-def _copied(leaf: Any) -> Any:
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -8,10 +8,15 @@ from typing import Any, TypedDict
 from flax_profiling._common.errors import describe
 from flax_profiling._common.signals import ignoring_errors, pass_on_interrupt
 from flax_profiling._run.data import loader_state
+from flax_profiling._run.data.marks import Mark, Pass
 
 # A loader's state may be slow to get, so between saves that takes a thousandth of the time.
 _SNAPSHOT_SECONDS = 1.0
 _SNAPSHOT_FACTOR = 1000
+
+# Reads and drops so many batches, and says how many there were.
+Skip = Callable[[Iterator[Any], int], int]
+Move = Callable[["Source", Iterator[Any], Skip], tuple[Iterator[Any], Mark | None]]
 
 
 class Place(TypedDict, total=False):
@@ -47,6 +52,9 @@ class Source:
         self.call: list[int | None] | None = None
         # Whether it was made between a restore and the next step.
         self.is_resuming = False
+        # The pass of an earlier attempt that it goes on with, and its own record.
+        self.continues: Mark | None = None
+        self.record: Pass | None = None
         self.size: int | None = None
         self.is_sequence = isinstance(batches, list | tuple | range)
 
@@ -58,19 +66,15 @@ class Source:
     def can_reopen(self) -> bool:
         return self.is_function or (not self.is_iterator and (self.in_epoch or self.has_state))
 
-    def open(
-        self,
-        step: int,
-        place: Place | None,
-        skip: Callable[[Iterator[Any], int], int],
-        move: Callable[["Source", Iterator[Any]], Iterator[Any]],
-    ) -> Iterator[Any]:
+    def open(self, step: int, place: Place | None, skip: Skip, move: Move) -> Iterator[Any]:
         """`move` brings data to its place where no state of the loader's does."""
         batches, place = self._batches, place or {}
         is_past = place.get("is_past", False)
         self.handed = self.used = 0 if is_past else place.get("batches", 0)
         if self.is_function:
-            return move(self, self.called(self.used if self.in_epoch else step))
+            data = self.called(self.used if self.in_epoch else step)
+            data, self.continues = move(self, data, skip)
+            return data
         self._measure(batches)
         # State that is set on a loader takes effect in the next iterator.
         iterator = None if loader_state.has_state(batches) else iter(batches)
@@ -85,10 +89,9 @@ class Source:
             except Exception as error:
                 pass_on_interrupt(error)
                 self._report(f"The loader's position cannot be restored: {describe(error)}.")
-        iterator = iter(batches) if iterator is None else iterator
-        opened = iterator
+        iterator = opened = iter(batches) if iterator is None else iterator
         if since is None:
-            iterator = move(self, iterator)
+            iterator, self.continues = move(self, iterator, skip)
         else:
             skip(iterator, since)
         if is_past and "state" in place and not self.is_iterator:

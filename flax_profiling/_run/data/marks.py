@@ -1,0 +1,133 @@
+"""What is stored of a pass over the data, and whether other batches begin as it did."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypedDict
+
+import jax
+import numpy as np
+
+from flax_profiling._common.signals import ignoring_errors
+from flax_profiling._run.data.fingerprint import fingerprint
+from flax_profiling._run.recording.loop_state import LoopState
+
+FIRST = 4
+
+
+class Mark(TypedDict):
+    """What is stored of one call of `run.batches`."""
+
+    call: list[int | None] | None
+    # Fingerprints of the first batches. While those are all alike, batches 8, 16, ... follow.
+    first: list[str]
+    size: int | None
+    # So many batches were taken by so many calls of the step, of so many updates each.
+    batches: int
+    calls: int
+    updates: int
+    is_read_ahead: bool
+    is_over: bool
+
+
+class Pass:
+    """For the thread that reads the batches. `note` is called until it has stored the pass."""
+
+    def __init__(self, loop: LoopState, mark: Mark, note: Callable[[], bool]) -> None:
+        self._loop = loop
+        self._mark = mark
+        self._note: Callable[[], bool] | None = note
+        self._first: list[Future[str]] = []
+        self._handed = self._before = mark["batches"]
+        self._look_at = self._handed if self._handed == len(mark["first"]) else -1
+        # The steps that were done when it began, handed out its latest batch, and ended.
+        self._began = self.at = loop.step
+        self.ended: int | None = None
+        self._counts: list[int] = []
+
+    @property
+    def is_known(self) -> bool:
+        return all(each.done() for each in self._first)
+
+    def hand(self, batch: Any, on_thread: bool) -> None:
+        if self._loop.step != self.at:
+            if self._note:
+                self._counts.append(self._handed - self._before)
+                if len(self._counts) >= FIRST and self._note():
+                    self._note = None
+            self._before, self.at = self._handed, self._loop.step
+        if self._handed == self._look_at:
+            self._look(batch)
+        if not on_thread:
+            self._mark["is_read_ahead"] = True
+        self._handed += 1
+
+    def end(self) -> None:
+        self.ended = self._loop.step_under_way()
+
+    def mark(self) -> Mark:
+        """As the last step left it."""
+        loop, mark, counts = self._loop, self._mark.copy(), self._counts
+        if loop.step > self.at and (not counts or (len(counts) == 1 and self.ended is None)):
+            counts = [*counts, self._handed - self._before]
+        if len(counts) == 1 and mark["calls"] and not mark["batches"] % mark["calls"]:
+            counts = [*counts, mark["batches"] // mark["calls"]]
+        # A prefetcher on the loop's own thread fills its queue in the first step.
+        is_ahead = mark["is_read_ahead"]
+        leads = not is_ahead and len(counts) > 1 and counts[0] > counts[1] == counts[-1]
+        ended = math.inf if self.ended is None or leads or is_ahead else self.ended
+        # What ends with no step, as a validation does, was no training data.
+        if calls := math.ceil((min(ended, loop.step) - self._began) / loop.updates):
+            taken = self._handed if loop.step > self.at else self._before
+            mark["batches"] = min(taken, mark["batches"] + calls * counts[1]) if leads else taken
+            mark["calls"] += calls
+        mark["first"] = mark["first"] + [each.result() for each in self._first]
+        mark["updates"] = loop.updates
+        return mark
+
+    def _look(self, batch: Any) -> None:
+        known = {*self._mark["first"], *(each.result() for each in self._first if each.done())}
+        if self._handed < FIRST or len(known) < 2:
+            self._first.append(fingerprint(batch))
+            self._look_at += 1 if self._handed < FIRST else self._handed
+
+
+class Head:
+    """The next batches of an iterator, which are read only as far as they match."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.rest = iterator
+        self.taken: list[Any] = []
+        self.prints: list[str] = []
+
+    def whole(self) -> Iterator[Any]:
+        taken = self.taken
+        return itertools.chain((taken.pop(0) for _ in range(len(taken))), self.rest)
+
+    def begins(self, mark: Mark) -> bool:
+        first = mark["first"][: min(FIRST, mark["batches"])]
+        first = first[:1] if is_constant(mark) else first
+        return bool(first) and all(self.at(n) == each for n, each in enumerate(first))
+
+    def at(self, index: int) -> str | None:
+        if index == len(self.taken):
+            with ignoring_errors():  # A loader may fill the same buffer again.
+                self.taken[-1:] = jax.tree.map(_copied, self.taken[-1:])
+            for batch in itertools.islice(self.rest, 1):
+                self.taken.append(batch)
+                self.prints.append(fingerprint(batch).result())
+        return self.prints[index] if index < len(self.prints) else None
+
+
+def is_constant(mark: Mark) -> bool:
+    return len(mark["first"]) >= FIRST and len(set(mark["first"])) == 1
+
+
+def used(mark: Mark) -> int:
+    """What a prefetcher had queued was not used, and the usual step takes one batch."""
+    return min(mark["calls"], mark["batches"]) if mark["is_read_ahead"] else mark["batches"]
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
