@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from flax_profiling._jax.names import COMPILE, RESTORE_BEGINS, SAVE_BEGINS
-from flax_profiling._run import environment, onlooker
+from flax_profiling._run import environment
 from flax_profiling._script import imports, signals, words
 from flax_profiling._script.functions import Function, Functions, flags_of
 from flax_profiling._script.job import ScriptJob
@@ -45,7 +45,7 @@ class Observer:
         self._choice: Choice | None = None
         self._stepper: Stepper | None = None
         self._is_on = True
-        onlooker.before_next_run(self._make_way)
+        environment.before_first_run(self._make_way)
 
     def switch_off(self) -> None:
         self._is_on = False

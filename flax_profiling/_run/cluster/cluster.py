@@ -155,21 +155,24 @@ class ServiceCluster(Cluster):
         return [decision for _, decisions in self._due.copy() for decision in decisions]
 
     def close(self, error: BaseException | None) -> None:
-        mailbox = self._mailbox
-        if mailbox.closed:
-            return
-        message = error and f"Process {self.index} failed: {describe(error)}"
-        if error is None and not self._broken:
+        message = None if error is None else f"Process {self.index} failed: {describe(error)}"
+        if error is None and not (self._broken or self._mailbox.closed):
             try:
                 # A process that is behind may still open a round, which needs everybody.
-                mailbox.exchange("close", None, _CLOSE_SECONDS)
+                self._mailbox.exchange("close", None, _CLOSE_SECONDS)
             except Exception as problem:
                 message = f"Process {self.index} has ended its run"
                 self._on_failure(describe(problem))
+        self._leave(message, failed=error is not None)
+
+    def _leave(self, message: str | None, failed: bool) -> None:
+        mailbox = self._mailbox
+        if mailbox.closed:
+            return
         mailbox.closed = True
         self._woken.put(None)
         if message and mailbox.departure is None:
-            mailbox.post("left", Departure(message, self._passed, error is not None))
+            mailbox.post("left", Departure(message, self._passed, failed))
         if any(thread.is_alive() for thread in self._threads):
             mailbox.bell.hang_up()
         for thread in self._threads:
@@ -230,24 +233,18 @@ class ServiceCluster(Cluster):
             self._state.notify_all()
 
 
-class PassiveCluster(ServiceCluster):
+class WatchersCluster(ServiceCluster):
     """For runs that only observe. Each leaves when it likes, and that troubles no other."""
 
     # Only some processes may have opened one, which must not upset the numbers of later runs.
-    _channel = "passive"
-
-    def peer_failure(self) -> str | None:
-        return None
+    _channel = "watchers"
 
     def start(self, on_failure: Callable[[str], None]) -> None:
         super().start(lambda reason: None if self._mailbox.departure else on_failure(reason))
 
     def close(self, error: BaseException | None) -> None:
-        # With an error, it waits for nobody.
-        super().close(error or SystemExit())
-
-    def _alone(self, point: int) -> list[Decision]:
-        return []
+        why = f"failed: {describe(error)}" if error else "has ended its run"
+        self._leave(f"Process {self.index} {why}", failed=False)
 
 
 class CollectiveCluster(Cluster):
@@ -282,13 +279,18 @@ def _merged(proposals: list[list[Any]]) -> list[Decision]:
     return [(topic, value) for topic, value in unique.values()]
 
 
-def connect(passive: bool = False) -> Cluster:
+def connect() -> Cluster:
     index, count = jax.process_index(), jax.process_count()
     if count == 1:
         return Cluster()
     client = distributed.coordination_client()
-    if passive:
-        if not client:
-            raise ConnectionError("Several processes need jax.distributed.initialize to be one job")
-        return PassiveCluster(index, count, client)
     return ServiceCluster(index, count, client) if client else CollectiveCluster(index, count)
+
+
+def connect_watchers() -> Cluster:
+    """It never puts a collective into the program that is watched."""
+    if (count := jax.process_count()) == 1:
+        return Cluster()
+    if not (client := distributed.coordination_client()):
+        raise ConnectionError("Several processes need jax.distributed.initialize to be one job")
+    return WatchersCluster(jax.process_index(), count, client)
