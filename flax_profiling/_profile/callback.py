@@ -8,10 +8,9 @@ from flax_profiling._common import checks
 from flax_profiling._profile.delivery import Reporter
 from flax_profiling._profile.limit import Limit
 from flax_profiling._profile.schedule import Schedule
-from flax_profiling._profile.tracers import pathways
 from flax_profiling._profile.tracers.base import Tracer
 from flax_profiling._profile.tracers.nsys import NsysTracer
-from flax_profiling._profile.tracers.xplane import XplaneTracer
+from flax_profiling._profile.tracers.xplane import PathwaysTracer, XplaneTracer, is_on_pathways
 from flax_profiling._profile.triggers import connect_triggers
 from flax_profiling._profile.windows import Windows
 from flax_profiling._run.callback import Builtin, Step
@@ -93,19 +92,11 @@ class ProfileCallback(Builtin):
         tracer: Tracer
         if under_nsys:
             tracer = NsysTracer(several=self.schedule.has_several or self.on_anomaly)
-        elif pathways.is_used():
-            tracer = pathways.PathwaysTracer(run.info.directory, self.options)
+        elif is_on_pathways():
+            tracer = PathwaysTracer(run.info.directory, self.options)
         else:
             tracer = XplaneTracer(self.options)
-        self._windows = Windows(
-            run,
-            self.schedule,
-            self.all_processes,
-            tracer,
-            self.reporters,
-            self.strict,
-            self._limit,
-        )
+        self._windows = Windows(run, self, tracer)
         connect_triggers(run, self._windows, self.schedule.num_steps, self.on_anomaly)
 
     def on_step_begin(self, run: Run, step: Step) -> None:

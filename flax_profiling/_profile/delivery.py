@@ -1,23 +1,25 @@
-"""Takes a stopped trace to the job folder and to the reporters, off the training thread."""
+"""Takes a stopped trace to the job folder, its summary and the reporters, in the background."""
 
-import queue
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from flax_profiling._common.errors import BUG_ADVICE, describe
-from flax_profiling._common.worker import spawn
+from flax_profiling._common.worker import in_background, spawn
 from flax_profiling._job.log import events, layout
 from flax_profiling._profile.schedule import Window
-from flax_profiling._profile.summaries import Summaries
 from flax_profiling._profile.tracers.base import Save, Saved, handling_a_trace
 from flax_profiling._run import environment
 from flax_profiling._run.run import Run, internals_of
 
 _UPLOAD_SECONDS = 600.0
+
+_BASE_SECONDS = 60.0
+_SECONDS_PER_BYTE = 3 / 2**20
 
 
 @dataclass(frozen=True)
@@ -55,44 +57,39 @@ class Delivery:
         self._note = internals_of(run).note
         self._reporters = reporters
         self._fail = fail
-        self._summaries = Summaries(run)
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._given_up = futures.Future[Any]()
         self._unfinished: dict[str, Window] = {}
         self._thread: threading.Thread | None = None
 
     def submit(self, name: str, window: Window, times: Times, save: Save) -> None:
-        stored: list[list[Path]] = []
-        storing = spawn("capture", lambda: stored.append(self._store(name, window, times, save)))
+        stored = in_background("capture", lambda: self._store(name, window, times, save))
+        earlier = self._thread
 
         def finish() -> None:
-            storing.join()
-            if stored[0]:
-                self._report(name, window, stored[0])
-            del self._unfinished[name]
+            if earlier:
+                earlier.join()
+            try:
+                if files := stored.result():
+                    self._report(name, window, files)
+                del self._unfinished[name]
+            except Exception as error:
+                message = f"Delivering a capture failed, and training goes on: {describe(error)}."
+                self._run.report_finding("internal_error", message, advice=BUG_ADVICE)
 
         self._unfinished[name] = window
-        self._queue.put(finish)
-        self._thread = self._thread or spawn("reporters", self._serve)
+        self._thread = spawn("reporters", finish)
 
     def close(self) -> None:
         if self._thread is None:
             return
-        self._queue.put(None)
         # Reporters still get a capture whose summary would miss the deadline.
         self._thread.join(environment.shutdown_seconds() / 2)
-        self._summaries.give_up()
+        if not self._given_up.done():
+            self._given_up.set_result(None)
         self._thread.join(environment.shutdown_seconds() / 2)
         for name, window in self._unfinished.copy().items():
             folder = self._workspace.local / layout.CAPTURES / name
             self._undelivered(window, "was not delivered before the shutdown deadline", folder)
-
-    def _serve(self) -> None:
-        while (task := self._queue.get()) is not None:
-            try:
-                task()
-            except Exception as error:
-                message = f"Delivering a capture failed, and training goes on: {describe(error)}."
-                self._run.report_finding("internal_error", message, advice=BUG_ADVICE)
 
     def _store(self, name: str, window: Window, times: Times, save: Save) -> list[Path]:
         workspace = self._workspace
@@ -133,7 +130,7 @@ class Delivery:
             return saved
 
     def _report(self, name: str, window: Window, files: list[Path]) -> None:
-        summary = self._summaries.make(name, window, files, wanted=bool(self._reporters))
+        summary = self._summary(name, window, files)
         if not self._reporters:
             return
         addresses = tuple(map(self._address, files))
@@ -150,6 +147,36 @@ class Delivery:
                     key=f"reporter {index}",
                     step=window.first,
                 )
+
+    def _summary(self, name: str, window: Window, files: list[Path]) -> dict[str, Any] | None:
+        """Process 0 stores a summary. The others make one only for their reporters."""
+        traces = [file for file in files if file.name.endswith(".xplane.pb")]
+        stores = self._run.info.process_index == 0
+        if not traces or not (stores or self._reporters):
+            return None
+        outcome = self._summarize_in_time(traces)
+        if stores:
+            note = {"type": "trace_summary", "name": name, **outcome}
+            self._note(cast(events.TraceSummary, note))
+        problem = outcome.get("summary_error", "")
+        # A step that runs nothing on a device has no ops to list, and that is no fault.
+        if problem and "holds no XLA ops" not in problem:
+            self._run.report_finding(
+                "not_summarised",
+                f"The capture of steps {window.first}-{window.last} is kept, with no summary.",
+                advice=problem,
+                key="",
+                step=window.first,
+            )
+        return outcome.get("summary")
+
+    def _summarize_in_time(self, traces: list[Path]) -> dict[str, Any]:
+        if not self._given_up.done():
+            work = in_background("summary", lambda: _summarize(traces))
+            futures.wait([work, self._given_up], return_when=futures.FIRST_COMPLETED)
+            if work.done():
+                return work.result()
+        return {"summary_error": "The run ended first. Run `flax-profiling trace` on the job."}
 
     def _address(self, file: Path) -> str:
         """Where the file can be read now: in the job folder, or failing that on this disk."""
@@ -170,3 +197,14 @@ class Delivery:
             key=f"capture {window.first}",
             step=window.first,
         )
+
+
+@handling_a_trace()
+def _summarize(traces: list[Path]) -> dict[str, Any]:
+    from flax_profiling._profile.trace import TraceError, summarize_in_subprocess
+
+    try:
+        seconds = _BASE_SECONDS + _SECONDS_PER_BYTE * sum(path.stat().st_size for path in traces)
+        return {"summary": summarize_in_subprocess(traces, timeout_seconds=seconds)}
+    except Exception as error:
+        return {"summary_error": str(error) if isinstance(error, TraceError) else describe(error)}

@@ -1,33 +1,62 @@
 """Where one process writes its part of a job folder."""
 
+import contextlib
+import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from flax_profiling._storage.append import AppendFile
-from flax_profiling._storage.atomic import write_whole
 from flax_profiling._storage.store import Store
+
+
+class AppendFile:
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.path = path
+        self._file = path.open("ab", buffering=0)
+        # Always the end of a record, so the bytes below it can be copied at any time.
+        self.size = self._file.seek(0, os.SEEK_END)
+
+    def append(self, records: bytes) -> None:
+        """Writes all of `records`, or raises OSError and leaves the file as it was."""
+        rest = memoryview(records)
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._file.truncate(self.size)
+            raise
+        self.size += len(records)
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class Workspace:
     """Files are written under `local` and read under `url`. Paths are relative to both.
 
-    Where the two are one folder there is nothing to deliver, and the defaults do nothing.
+    On a disk the two are one folder, so there is nothing to deliver. A bucket has a subclass.
     """
 
-    store: Store
-
-    # How often it is worth calling `put_back`.
-    check_seconds = 1.0
-
-    def __init__(self, url: str, local: Path, run_name: str) -> None:
-        self.url = url
+    def __init__(self, store: Store, local: Path, run_name: str) -> None:
+        self.store = store
+        self.url = store.url
         self.local = local
         self.run_name = run_name
-        self._small: dict[str, bytes] = {}
 
     def check(self) -> None:
         """Raises unless the folder can be written. Comes before any read or write."""
-        raise NotImplementedError
+        folder = self.local / self.run_name
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+                probe.write(b"\n")
+        except OSError as error:
+            raise type(error)(
+                f"Cannot write to {self.local}: {error.strerror}. "
+                "Pass an output_dir that is a writable folder."
+            ) from error
 
     def start(self, on_failure: Callable[[str], None]) -> None:
         """Begins background delivery. `on_failure` gets a message for each failed delivery."""
@@ -35,7 +64,6 @@ class Workspace:
     def write(self, path: str, data: bytes) -> None:
         """Stores a small file that will not change."""
         write_whole(self.local / path, data)
-        self._small[path] = data
         self.deliver(path)
 
     def replace(self, path: str, data: bytes) -> None:
@@ -44,14 +72,10 @@ class Workspace:
 
     def reserve(self, path: str, data: bytes) -> bool:
         """As `write`, but False if any machine has written `path` first."""
-        raise NotImplementedError
+        return _write_new(self.local / path, data)
 
     def open_growing(self, path: str) -> AppendFile:
-        raise NotImplementedError
-
-    def put_back(self) -> bool:
-        """Writes again what was deleted of this attempt's files, and says whether anything was."""
-        raise NotImplementedError
+        return AppendFile(self.local / path)
 
     def deliver(self, path: str) -> None:
         """Announces that `local / path` is finished and will not change. Never blocks."""
@@ -65,3 +89,37 @@ class Workspace:
 
     def close(self, timeout: float) -> None:
         """Delivers what is left, for at most `timeout` seconds."""
+
+
+def write_whole(path: Path, *parts: bytes | memoryview) -> None:
+    """Writes under a hidden name and renames, so that nobody reads half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(parts)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _write_new(path: Path, data: bytes) -> bool:
+    """As `write_whole`, but False if the name is taken. Of two that try at once, one succeeds."""
+    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(data)
+        try:
+            os.link(partial, path)
+        except OSError:
+            # The file system may have no hard links. NFS can also deny a link that it has made.
+            if not (path.exists() and path.samefile(partial)):
+                with path.open("xb") as file:
+                    file.write(data)
+    except FileExistsError:
+        if not os.path.lexists(path):
+            raise
+        return False
+    finally:
+        partial.unlink(missing_ok=True)
+    return True

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import types
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import flax_profiling as fp
 from flax_profiling._diagnosis.probes.program import executables, probe, reading
 from flax_profiling._diagnosis.rules import collective_bound
+from flax_profiling._jax import live
 from support import processes
 from support.facts import Facts
 from support.helpers import (
@@ -230,10 +230,9 @@ def test_a_step_that_runs_out_of_memory_after_its_dispatch(tmp_path):
 
 def program_of(text):
     compiled = product_step().lower(np.ones((2, 2)), 0).compile()
-    executable = types.SimpleNamespace(
-        get_parameter_shardings=lambda: None, get_compiled_memory_stats=compiled.memory_analysis
-    )
-    return reading.read_program(executable, types.SimpleNamespace(to_string=lambda: text), "step")
+    executable = live.Executable(compiled.runtime_executable())
+    executable.text = lambda: text
+    return reading.read_program(executable, "step")
 
 
 def waiting_in(capture, program):

@@ -18,8 +18,8 @@ from flax_profiling._job.metrics import final_values
 from flax_profiling._metrics import goodput
 from flax_profiling._report.curves import metric_curves
 from flax_profiling._report.lanes import draw_lane, slots_of
+from flax_profiling._storage import local
 from flax_profiling._storage.backends import open_store, open_workspace
-from flax_profiling._storage.local import store
 from flax_profiling._storage.pieces import piece_name
 from support.generated import START, finding, write_attempt, write_totals
 from support.simulated import Simulation, nonzero
@@ -35,13 +35,13 @@ def small_chapters(monkeypatch):
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    counts, read = Counter(), store._read_range
+    counts, read = Counter(), local._read_range
 
     def counting(path, start, end):
         counts[path.rpartition("/")[2].partition("-0")[0]] += end - start
         return read(path, start, end)
 
-    monkeypatch.setattr(store, "_read_range", counting)
+    monkeypatch.setattr(local, "_read_range", counting)
     return counts
 
 
@@ -118,7 +118,7 @@ def everything(job):
         for name in ("median", "p95")
     ]
     lane = draw_lane(log, slots_of(told["history"]), 1)
-    curves = {**metric_curves(log)[0], "time": lane.step_time, "interval": lane.interval}
+    curves = {**metric_curves(log)[0], "interval": lane.interval}
     extremes = {}
     for key, curve in curves.items():
         values = curve.points()["y"]
@@ -290,6 +290,6 @@ def test_repeats_of_a_finding_are_counted_at_once_but_add_no_notes(tmp_path):
             run.log({"text": "no number"})
             for _ in range(2):
                 run._loop.internals.settle()
-            assert run._loop.session.recorder.log.flush(60) and counts() in ([count - 1], [count])
+            assert run._loop.recording.recorder.log.flush(60) and counts() in ([count - 1], [count])
     assert counts() == [30]
     assert len((job.directory / "job-0/notes-0001.jsonl").read_text().splitlines()) == 2

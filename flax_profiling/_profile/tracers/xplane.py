@@ -1,11 +1,16 @@
-"""JAX's own profiler, whose traces xprof and TensorBoard show."""
+"""JAX's own profiler, whose traces xprof and TensorBoard show.
 
-import concurrent.futures
+On Pathways this process only directs the workers that hold the TPUs. pathwaysutils reaches them by
+replacing `jax.profiler.start_trace`, and they write to a bucket.
+"""
+
 import functools
+import inspect
+import posixpath
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterable
+from concurrent import futures
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,11 +18,14 @@ from typing import Any, ClassVar
 import jax
 
 from flax_profiling._common.errors import ProfilerError
-from flax_profiling._common.worker import spawn
-from flax_profiling._jax import private_jax
-from flax_profiling._profile.tracers import pgle, xspace
+from flax_profiling._common.retry import wait_until
+from flax_profiling._common.worker import in_background
+from flax_profiling._jax.profiler import RawSession, pgle_calls, raw_session
+from flax_profiling._profile.tracers import xspace
 from flax_profiling._profile.tracers.base import Save, Saved
-from flax_profiling._storage.atomic import write_whole
+from flax_profiling._storage.address import in_bucket
+from flax_profiling._storage.backends import open_store
+from flax_profiling._storage.workspace import write_whole
 
 _STOP_SECONDS = 600.0
 _DROPPED = (
@@ -25,11 +33,18 @@ _DROPPED = (
     "Lower num_steps or the tracer levels in options.",
 )
 
+# In the job folder. Each capture gets a folder in it, whose insides Pathways names.
+_PATHWAYS_FOLDER = "pathways"
+_NEEDS_BUCKET = (
+    "has no TPU events, since Pathways' workers write their traces only to a bucket",
+    "Give the job a gs:// output folder.",
+)
+
 
 class XplaneTracer:
     # The last stop in this process. No trace can start before it is over.
-    _stopping: ClassVar["concurrent.futures.Future[bytes] | None"] = None
-    _session: private_jax.RawSession | None = None
+    _stopping: ClassVar[futures.Future[bytes] | None] = None
+    _session: RawSession | None = None
     _no_events = (
         "On a GPU, check that CUPTI is installed and that no other profiler holds it, "
         "and take TPU-only keys out of options."
@@ -46,10 +61,10 @@ class XplaneTracer:
     def start(self, capture: str) -> None:
         stopping, XplaneTracer._stopping = XplaneTracer._stopping, None
         if stopping is not None:
-            concurrent.futures.wait([stopping], _STOP_SECONDS)
+            futures.wait([stopping], _STOP_SECONDS)
         if jax.profiler.TraceAnnotation.is_enabled():
             raise ProfilerError("another trace is being recorded in this process")
-        self._session = private_jax.raw_session(self._options)
+        self._session = raw_session(self._options)
         if self._session is None:
             self._folder = tempfile.TemporaryDirectory(prefix="flax_profiling-")
             try:
@@ -64,7 +79,7 @@ class XplaneTracer:
     def stop(self) -> Save:
         if self._session is None:
             trace = self._stop_in_public()
-        elif self._options.python_tracer_level or pgle.is_on():
+        elif self._options.python_tracer_level or pgle_calls():
             # The Python tracer hooks the thread that started it, and PGLE needs the profiler back.
             trace = self._session.stop(threading.Event())
         else:
@@ -84,27 +99,16 @@ class XplaneTracer:
             jax.profiler.stop_trace()
             return b"".join(path.read_bytes() for path in Path(folder).rglob("*.xplane.pb"))
 
-    def _stop_in_background(
-        self, session: private_jax.RawSession
-    ) -> "concurrent.futures.Future[bytes]":
-        stopping: concurrent.futures.Future[bytes] = concurrent.futures.Future()
-        locked = threading.Event()
-
-        def stop() -> None:
-            try:
-                stopping.set_result(session.stop(locked))
-            except Exception as error:
-                stopping.set_exception(error)
-
-        XplaneTracer._stopping = stopping
-        recording = jax.profiler.TraceAnnotation.is_enabled
+    def _stop_in_background(self, session: RawSession) -> futures.Future[bytes]:
+        locked, recording = threading.Event(), jax.profiler.TraceAnnotation.is_enabled
         # Only the host's recorder shows when it is off. A device's would catch the next step.
         visible = recording() and not self._accelerator
-        spawn("trace", stop)
+        stopping = XplaneTracer._stopping = in_background("trace", lambda: session.stop(locked))
         locked.wait(_STOP_SECONDS)
-        deadline = time.monotonic() + _STOP_SECONDS
-        while (recording() or not visible) and not stopping.done() and time.monotonic() < deadline:
-            time.sleep(0.0001 if visible else 0.005)
+        if visible:
+            wait_until(lambda: stopping.done() or not recording(), _STOP_SECONDS, 0.0001)
+        else:
+            futures.wait([stopping], _STOP_SECONDS)
         return stopping
 
     def _save(self, read: Callable[[], bytes], folder: Path, run_name: str) -> Saved:
@@ -127,3 +131,46 @@ class XplaneTracer:
         if self._accelerator and not has_events:
             return "has no device events", self._no_events
         return None
+
+
+def is_on_pathways() -> bool:
+    module = getattr(jax.profiler.start_trace, "__module__", None) or ""
+    return module.partition(".")[0] == "pathwaysutils"
+
+
+class PathwaysTracer(XplaneTracer):
+    """In a local job folder it records this process alone, and says so."""
+
+    _no_events = "Check that Pathways' workers may write to the job's bucket."
+
+    def __init__(self, job: str, options: Any) -> None:
+        super().__init__(options)
+        self._job = job
+
+    def start(self, capture: str) -> None:
+        if not in_bucket(self._job):
+            return super().start(capture)
+        self._remote = f"{self._job}/{_PATHWAYS_FOLDER}/{capture}"
+        start = jax.profiler.start_trace
+        # Older releases of pathwaysutils take no options.
+        if "profiler_options" in inspect.signature(start).parameters:
+            start = functools.partial(start, profiler_options=self._options)
+        start(self._remote)
+        return None
+
+    def stop(self) -> Save:
+        if not in_bucket(self._job):
+            save = super().stop()
+            return lambda folder, run_name: save(folder, run_name)._replace(problem=_NEEDS_BUCKET)
+        jax.profiler.stop_trace()
+        return functools.partial(self._fetch, self._remote)
+
+    def _fetch(self, remote: str, folder: Path, run_name: str) -> Saved:
+        """Copies every host's trace to where captures are, so that it is treated as any other."""
+        store, files = open_store(remote), []
+        for path in store.files("plugins/profile", "*/*.xplane.pb"):
+            files.append(folder / f"{run_name}-{posixpath.basename(path)}")
+            write_whole(files[-1], *store.chunks(path))
+        if not files:
+            raise ProfilerError(f"Pathways left no trace in {remote}")
+        return Saved(files, self._problem(file.read_bytes() for file in files))

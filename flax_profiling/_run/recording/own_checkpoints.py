@@ -11,23 +11,15 @@ import jax
 
 from flax_profiling._common.frames import locals_of, outwards
 from flax_profiling._common.signals import pass_on_interrupt
+from flax_profiling._jax import names
 from flax_profiling._job.log import events
-from flax_profiling._run.session import Session
+from flax_profiling._run.recording.loop_state import LoopState
+from flax_profiling._run.recording.recorder import Recorder
 
 SAVE, RESTORE = "checkpoint_save", "checkpoint_restore"
-_BEGINS = {
-    "/jax/orbax/write/start": SAVE,
-    "/jax/orbax/write/async/start": SAVE,
-    "/jax/orbax/read/start": RESTORE,
-}
-_COMMITTED = "/jax/orbax/write/success"
-_COPIED = "/jax/checkpoint/write/async/blocking_duration_secs"
-_WAITED = "/jax/checkpoint/write/wait_for_prev_duration_secs"
-_READ = "/jax/orbax/read/total_duration_secs"
+_BEGINS = {names.SAVE_BEGINS: SAVE, names.ASYNC_SAVE_BEGINS: SAVE, names.RESTORE_BEGINS: RESTORE}
 # What the other processes hear.
-_ORBAX = ("/jax/orbax/", "/jax/checkpoint/")
-_STORAGE = {"/jax/orbax/write/storage_type": SAVE, "/jax/orbax/read/storage_type": RESTORE}
-_WRITTEN = "/jax/checkpoint/write/async/thread_duration_sec"
+_STORAGE = {names.SAVE_STORAGE: SAVE, names.RESTORE_STORAGE: RESTORE}
 _CALLS = {"save": SAVE, "restore": RESTORE}
 _NOTABLE_WAIT_SECONDS = 0.005
 
@@ -35,9 +27,10 @@ _NOTABLE_WAIT_SECONDS = 0.005
 class OwnCheckpoints:
     """Orbax announces its work through `jax.monitoring`. Any other save is known by its span."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._is_primary = session.info.process_index == 0
+    def __init__(self, loop: LoopState, recorder: Recorder, is_primary: bool) -> None:
+        self._loop = loop
+        self._recorder = recorder
+        self._is_primary = is_primary
         self._is_listening = False
         self._heard_orbax = False
         self._spanned_at: int | None = None
@@ -64,40 +57,47 @@ class OwnCheckpoints:
     def end_span(self) -> None:
         """Also for a span that stayed open because Orbax raised."""
         if self._depth is not None:
-            self._session.spans.end_from(self._depth)
+            self._loop.end_spans(keep=self._depth)
             self._depth = None
 
-    def after_span(self, name: str, updates: int) -> None:
+    def after_span(self, name: str) -> None:
         """A span around every step's `manager.save` mostly saves nothing."""
         if name == SAVE and self._is_listening and not self._heard_orbax:
-            step = self._session.position.step
-            if self._spanned_at != step - updates:
+            if self._spanned_at != self._loop.step - self._loop.updates:
                 self._emit("saved")
-            self._spanned_at = step
+            self._spanned_at = self._loop.step
 
     def _hear(self, event: str, *values: Any, **_: Any) -> None:
         try:
-            is_committed = event == (_COMMITTED if self._is_primary else _WRITTEN)
+            is_committed = event == (
+                names.SAVE_COMMITTED if self._is_primary else names.SAVE_WRITTEN
+            )
             self._committed += is_committed
-            if self._session.position.on_thread():
+            if self._loop.on_thread():
                 self._follow(event, *values)
             elif is_committed:
                 self._emit("committed")
         except Exception as error:  # It would surface in the user's save.
             pass_on_interrupt(error)
-            self._session.findings.internal_error("The checkpoint listener", error)
+            self._recorder.findings.internal_error("The checkpoint listener", error)
 
     def _follow(self, event: str, seconds: float = 0.0) -> None:
-        if not self._is_primary and event.startswith(_ORBAX) and self._follow_call(event):
+        if (
+            not self._is_primary
+            and event.startswith(names.ORBAX_EVENTS)
+            and self._follow_call(event)
+        ):
             return
         if name := _BEGINS.get(event):
             self._begin(name, 0.0)
-        elif event in (_COPIED, _COMMITTED):
+        elif event in (names.SAVE_COPIED, names.SAVE_COMMITTED):
             self.end_span()
-            self._emit("copied" if event == _COPIED and self.is_saving else "saved")
-        elif event == _READ or (event == _WAITED and seconds > _NOTABLE_WAIT_SECONDS):
+            self._emit("copied" if event == names.SAVE_COPIED and self.is_saving else "saved")
+        elif event == names.RESTORE_ENDS or (
+            event == names.SAVE_WAITED and seconds > _NOTABLE_WAIT_SECONDS
+        ):
             # These may be announced only when they are over.
-            self._begin_span(RESTORE if event == _READ else SAVE, seconds)
+            self._begin_span(RESTORE if event == names.RESTORE_ENDS else SAVE, seconds)
             self.end_span()
 
     def _follow_call(self, event: str) -> bool:
@@ -110,7 +110,7 @@ class OwnCheckpoints:
         if not (name := _CALLS[call.f_code.co_name] if call else _STORAGE.get(event)):
             return False
         # Some releases announce a restore only at its end.
-        began = locals_of(call).get("restore_start_time") if call else None
+        began = locals_of(call).get(names.RESTORE_START_TIME) if call else None
         self._begin(name, time.time() - began if began else 0.0)
         goes_on = call is not None and "async" in _module(call)
         on_return = frames[-1].f_trace = _Return(frames[-1].f_trace)
@@ -118,7 +118,7 @@ class OwnCheckpoints:
         return True
 
     def _returned(self, name: str, goes_on: bool) -> None:
-        if self._session.position.on_thread():
+        if self._loop.on_thread():
             self.end_span()
         if name == SAVE:
             self._committed += not goes_on
@@ -131,17 +131,14 @@ class OwnCheckpoints:
             self._heard_orbax, self._begun = True, max(self._begun, self._committed) + 1
 
     def _begin_span(self, name: str, seconds_ago: float) -> None:
-        session, spans = self._session, self._session.position.spans
-        if not any(open_name in (SAVE, RESTORE) for open_name, _ in spans):
-            self._depth = len(spans)
-            start = round(session.now() - seconds_ago, 6)
-            session.spans.begin(name, max(start, session.position.moved))
+        loop = self._loop
+        if not any(open_name in (SAVE, RESTORE) for open_name, _ in loop.spans):
+            self._depth = len(loop.spans)
+            loop.begin_span(name, max(round(loop.now() - seconds_ago, 6), loop.moved))
 
     def _emit(self, stage: Literal["saved", "copied", "committed"]) -> None:
-        step = self._session.position.step
-        self._session.recorder.emit(
-            events.OwnCheckpoint(type="own_checkpoint", step=step, stage=stage)
-        )
+        event = events.OwnCheckpoint(type="own_checkpoint", step=self._loop.step, stage=stage)
+        self._recorder.emit(event)
 
 
 class _Return:

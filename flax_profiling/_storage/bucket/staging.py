@@ -1,4 +1,4 @@
-"""The local folder in which a process keeps what is not yet in the bucket.
+"""The local folder in which a process keeps what is not yet in the bucket, and when that is sent.
 
 The files in it are its only state: whatever is there after a kill is what remains to be sent.
 """
@@ -11,19 +11,27 @@ import os
 import socket
 import threading
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 
 from flax_profiling._storage import pieces
-from flax_profiling._storage.append import AppendFile
-from flax_profiling._storage.kept import KeptFile
 from flax_profiling._storage.lock import cache_folder
+from flax_profiling._storage.workspace import AppendFile, write_whole
 
-STAGING_VARIABLE = "FLAX_PROFILING_STAGING_DIR"
+VARIABLE = "FLAX_PROFILING_STAGING_DIR"
 _OWNER = ".owner"
+
+PIECE_SECONDS = 10.0
+# Half of the silence after which a job counts as lost.
+LONGEST_LOG_SECONDS = 60.0
+_LONGEST_TENSORBOARD_SECONDS = 300.0
+# A job's status, timing and metrics are read from process 0. The others' logs serve the report.
+LONGEST_PEER_SECONDS = 900.0
+_LONGEST_PEER_TOTALS_SECONDS = 3600.0
 
 
 def job_staging_folder(url: str) -> Path:
-    chosen = os.environ.get(STAGING_VARIABLE)
+    chosen = os.environ.get(VARIABLE)
     base = Path(chosen).expanduser().absolute() if chosen else cache_folder() / "staging"
     return base / hashlib.sha256(url.encode()).hexdigest()[:16]
 
@@ -93,13 +101,14 @@ class StagedFile(AppendFile):
         path.parent.mkdir(parents=True, exist_ok=True)
         self.path = path
         self.size = 0
-        self._piece: KeptFile | None = None
+        self._piece: AppendFile | None = None
         self._lock = threading.Lock()
 
     def append(self, records: bytes) -> None:
         with self._lock:
             if self._piece is None:
-                self._piece = KeptFile(Path(pieces.piece_name(str(self.path), self.size, None)))
+                piece = AppendFile(Path(pieces.piece_name(str(self.path), self.size, None)))
+                self._piece, self._reader = piece, piece.path.open("rb")
             self._piece.append(records)
             self.size += len(records)
 
@@ -110,12 +119,15 @@ class StagedFile(AppendFile):
     def cut(self) -> Path | None:
         """Ends the open piece, and returns it if it holds anything."""
         with self._lock:
-            if self._piece is None:
+            if (piece := self._piece) is None:
                 return None
-            self._piece.put_back()  # Somebody may have cleared the cache folder.
-            sealed = _seal(self._piece.path, self._piece.size)
-            piece, self._piece = self._piece, None
-            piece.close(keep=False)
+            # Somebody may have cleared the cache folder. A deleted file is kept while it is open.
+            if not piece.path.exists() or piece.path.stat().st_size < piece.size:
+                self._reader.seek(0)
+                write_whole(piece.path, self._reader.read())
+            sealed, self._piece = _seal(piece.path, piece.size), None
+            self._reader.close()
+            piece.close()
             return sealed
 
     def close(self) -> None:
@@ -148,3 +160,47 @@ def _whole_records(file: Path) -> int:
 
 def _this_host() -> bytes:
     return os.fsencode(socket.gethostname())
+
+
+def piece_seconds(path: str, age: float) -> float:
+    """How often `path` is cut once the attempt is `age` seconds old."""
+    if _can_wait(path):
+        totals = _name(path).startswith("totals-")
+        longest = _LONGEST_PEER_TOTALS_SECONDS if totals else LONGEST_PEER_SECONDS
+        return min(max(PIECE_SECONDS, age / 4), longest)
+    longest = _LONGEST_TENSORBOARD_SECONDS if pieces.is_tensorboard(path) else LONGEST_LOG_SECONDS
+    return min(max(PIECE_SECONDS, age / 60), longest)
+
+
+class Cadence:
+    def __init__(self) -> None:
+        self._last_cut: dict[str, float] = {}
+        self._hurried: set[str] = set()
+
+    def hurry(self, paths: Iterable[str], age: float) -> None:
+        """`paths` have something new. Every checkpoint hurries, which is too often for peers."""
+        paths = list(paths)
+        urgent = age < LONGEST_LOG_SECONDS or any(map(_is_notes, paths))
+        self._hurried.update(path for path in paths if urgent or not _can_wait(path))
+
+    def is_due(self, path: str, age: float) -> bool:
+        waited = age - self._last_cut.get(path, 0.0)
+        return path in self._hurried or waited >= piece_seconds(path, age)
+
+    def was_cut(self, path: str, age: float) -> None:
+        self._hurried.discard(path)
+        self._last_cut[path] = age
+
+
+def _name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _is_notes(path: str) -> bool:
+    return _name(path).startswith("notes-") and not path.endswith(".repeats.jsonl")
+
+
+def _can_wait(path: str) -> bool:
+    """The bulk of what a process other than 0 writes. Its findings and sinks cannot wait."""
+    ours = _name(path).startswith(("events-", "metrics-", "totals-", "notes-"))
+    return ours and not _is_notes(path) and not path.partition("/")[0].endswith("-0")

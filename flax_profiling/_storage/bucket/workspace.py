@@ -1,6 +1,5 @@
-"""A job folder in a bucket: written on this machine, and mirrored in the background."""
+"""A job folder in a bucket or on its mount: written on this machine, and sent in the background."""
 
-import contextlib
 import functools
 import io
 import threading
@@ -9,21 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from flax_profiling._common.errors import describe, logger
+from flax_profiling._common.text import listed
 from flax_profiling._common.worker import spawn
 from flax_profiling._storage import pieces
-from flax_profiling._storage.atomic import write_whole
-from flax_profiling._storage.bucket import cadence
-from flax_profiling._storage.bucket.staging import (
-    STAGING_VARIABLE,
-    Stage,
-    StagedFile,
-    job_staging_folder,
-)
+from flax_profiling._storage.address import in_bucket, is_mounted_bucket
+from flax_profiling._storage.bucket import staging
 from flax_profiling._storage.bucket.uploader import Uploader, reason
-from flax_profiling._storage.kept import HEAD_BYTES
-from flax_profiling._storage.local.store import LocalStore
-from flax_profiling._storage.objects import ObjectStore
-from flax_profiling._storage.store import Listing, Store
+from flax_profiling._storage.local import LocalStore
+from flax_profiling._storage.store import Listing, ObjectStore, Store
 from flax_profiling._storage.workspace import Workspace
 
 # Sinks write a checkpoint's step just after it begins.
@@ -38,7 +30,7 @@ class _WithUnsent(Store):
     def __init__(self, bucket: ObjectStore) -> None:
         self.url = bucket.url
         self._bucket = bucket
-        self._staging = job_staging_folder(bucket.url)
+        self._staging = staging.job_staging_folder(bucket.url)
 
     def write(self, path: str, data: bytes) -> None:
         self._bucket.write(path, data)
@@ -52,18 +44,15 @@ class _WithUnsent(Store):
 
 class BucketWorkspace(Workspace):
     def __init__(self, bucket: ObjectStore, run_name: str) -> None:
-        super().__init__(bucket.url, job_staging_folder(bucket.url) / run_name, run_name)
-        leads = cadence.is_leader(run_name)
-        self.check_seconds = cadence.LONGEST_LOG_SECONDS if leads else cadence.LONGEST_PEER_SECONDS
+        local = staging.job_staging_folder(bucket.url) / run_name
+        super().__init__(_WithUnsent(bucket), local, run_name)
         self._bucket = bucket
-        self.store = _WithUnsent(self._bucket)
-        self._stages = [Stage(self.local)]
+        self._stages = [staging.Stage(self.local)]
         self._uploader = Uploader(self._bucket, self._fail)
-        self._growing: dict[str, StagedFile] = {}
-        self._cadence = cadence.Cadence()
+        self._growing: dict[str, staging.StagedFile] = {}
+        self._cadence = staging.Cadence()
         self._replacements: dict[str, bytes] = {}
         self._replacing: threading.Thread | None = None
-        self._first_pieces: dict[str, bytes] = {}
         self._on_failure: Callable[[str], None] = logger.warning
         self._failed = False
         self._hurried = threading.Event()
@@ -71,6 +60,11 @@ class BucketWorkspace(Workspace):
         self._cutter: threading.Thread | None = None
 
     def check(self) -> None:
+        if not in_bucket(self.url) and is_mounted_bucket(self.local):
+            raise ValueError(
+                f"Files for {self.url} would wait in {self.local}, which is on a mounted bucket "
+                f"too, where they cannot grow. Set {staging.VARIABLE} to a folder on a disk."
+            )
         self._bucket.check_writable(self.run_name)
         try:
             self._stages[0].own()
@@ -78,14 +72,14 @@ class BucketWorkspace(Workspace):
         except OSError as error:
             raise type(error)(
                 f"Cannot stage files for {self.url} in {self.local}: {error.strerror}. "
-                f"Set {STAGING_VARIABLE} to a writable folder."
+                f"Set {staging.VARIABLE} to a writable folder."
             ) from error
 
     def start(self, on_failure: Callable[[str], None]) -> None:
         self._on_failure = on_failure
         # Every live process has locked its folder by now, as all have agreed on the attempt.
         try:
-            for stage in map(Stage, sorted(self.local.parent.iterdir())):
+            for stage in map(staging.Stage, sorted(self.local.parent.iterdir())):
                 if stage.root != self.local and stage.adopt():
                     self._stages.append(stage)
                     self._send_leftovers(stage)
@@ -96,9 +90,7 @@ class BucketWorkspace(Workspace):
 
     def reserve(self, path: str, data: bytes) -> bool:
         try:
-            if reserved := self._bucket.create(path, io.BytesIO(data)):
-                self._small[path] = data
-            return reserved
+            return self._bucket.create(path, io.BytesIO(data))
         except OSError:
             # The uploader keeps trying, reports the failure, and overwrites nothing either.
             self.write(path, data)
@@ -107,20 +99,10 @@ class BucketWorkspace(Workspace):
     def replace(self, path: str, data: bytes) -> None:
         self._replacements[path] = data
 
-    def open_growing(self, path: str) -> StagedFile:
+    def open_growing(self, path: str) -> staging.StagedFile:
         if path not in self._growing:
-            self._growing[path] = StagedFile(self.local / path)
+            self._growing[path] = staging.StagedFile(self.local / path)
         return self._growing[path]
-
-    def put_back(self) -> bool:
-        """Sent pieces have left the disk, so only the start of each file comes back."""
-        unsent = self._uploader.unsent().values()
-        if all(path in unsent or self._bucket.has(path) for path in self._small):
-            return False
-        for path, data in (self._first_pieces | self._small).items():
-            write_whole(self.local / path, data)
-            self.deliver(path)
-        return True
 
     def deliver(self, path: str) -> None:
         self._uploader.add(self.local / path, path)
@@ -163,14 +145,14 @@ class BucketWorkspace(Workspace):
             self._fail(f"The disk does not answer, so the last records stay in {self.local}.")
         self._uploader.finish(_left(deadline), small_only)
 
-    def _send_leftovers(self, stage: Stage) -> None:
+    def _send_leftovers(self, stage: staging.Stage) -> None:
         for path in stage.recover():
             self._uploader.add(stage.root / path, path)
 
     def _cut_regularly(self) -> None:
         began = time.monotonic()
         while not self._closed.is_set():
-            if hurried := self._hurried.wait(min(1.0, cadence.PIECE_SECONDS)):
+            if hurried := self._hurried.wait(min(1.0, staging.PIECE_SECONDS)):
                 if self._closed.wait(_HURRY_SECONDS):
                     return
                 self._hurried.clear()
@@ -206,12 +188,7 @@ class BucketWorkspace(Workspace):
             self._fail(f"Cannot prepare {self.local / path} for upload: {describe(error)}.")
             return False
         if piece is not None:
-            name = piece.relative_to(self.local).as_posix()
-            if pieces.split_name(name)[1] < HEAD_BYTES:
-                with contextlib.suppress(OSError):
-                    if piece.stat().st_size < 4 * HEAD_BYTES:
-                        self._first_pieces[name] = piece.read_bytes()
-            self.deliver(name)
+            self.deliver(piece.relative_to(self.local).as_posix())
         return piece is not None
 
     def _fail(self, message: str) -> None:
@@ -220,13 +197,12 @@ class BucketWorkspace(Workspace):
 
     def _report_unsent(self, unsent: dict[Path, str]) -> None:
         names = sorted({pieces.split_name(path)[0] for path in unsent.values()})
-        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
         roots = [stage.root for stage in self._stages]
         places = [str(root) for root in roots if any(root in file.parents for file in unsent)]
         error = self._uploader.last_error
         message = (
             f"The run ended before all was sent to {self.url}. Kept in {' and '.join(places)}: "
-            f"{listed}. {reason(error) if error else 'The shutdown deadline passed.'}"
+            f"{listed(names, 8)}. {reason(error) if error else 'The shutdown deadline passed.'}"
         )
         # A repeated finding is counted but not shown, and these names must be.
         if self._failed:

@@ -1,20 +1,24 @@
-"""Finds the step's programs among all that JAX has compiled, and reads them."""
+"""Finds the programs that one step runs among all that JAX has compiled, and adds them up."""
 
 import ast
+import itertools
 import math
-import operator
 import re
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, cast
 
 import jax
-import jax.extend.backend
 import numpy as np
 
 from flax_profiling._diagnosis.finding import Line
 from flax_profiling._diagnosis.probes import source
 from flax_profiling._diagnosis.probes.program.reading import Program, read_program
+from flax_profiling._jax import live
+from flax_profiling._job.log import events
+
+_MAX_COLLECTIVES = 20
+_SAME_FLOPS = 0.02
 
 # On an accelerator, asking for a program's name copies the program, so few are asked.
 _MAX_ASKED = 200
@@ -31,10 +35,75 @@ class Results(NamedTuple):
     callers: list[Line]
 
 
+class StepPrograms:
+    """Args: `outside` is the stack on which the step began."""
+
+    def __init__(self, outside: list[Line], unknown: list[str]) -> None:
+        self._outside = outside
+        self.programs: dict[str, Program] = {}
+        # Why nobody can say how many FLOPs a step has.
+        self._unknown = unknown
+
+    def read(self, functions: list[str], results: Results) -> None:
+        """Takes in the functions that a step compiled, or looks for one that it did not."""
+        if self.programs:
+            # A function that first runs in a later step is not part of every step.
+            for program in named(set(functions) & self.programs.keys()):
+                self._replace(program)
+            return
+        programs = named(functions)
+        calls = {program.name: program.callers for program in programs}
+        shares = (share_of_state(program, results.state) for program in programs)
+        is_missing = not programs or (results.state and max(shares) < 0.5)
+        if is_missing and (earlier := returning(results)):
+            programs.append(earlier)
+            calls[earlier.name] = results.callers
+            if not any(program.flops for program in programs):
+                self._unknown.append("The step may run other programs from before the run.")
+        working = [program for program in programs if program.flops]
+        for program in working:
+            if line := repeated_at(calls[program.name], self._outside, len(working) == 1):
+                self._unknown.append(f"{line} may not call {program.name} just once a step.")
+        self.programs = {program.name: program for program in programs}
+
+    def _replace(self, program: Program) -> None:
+        old = self.programs[program.name]
+        if abs(program.flops - old.flops) > _SAME_FLOPS * old.flops:
+            self._unknown.append(f"{program.name} is compiled for shapes with different FLOPs.")
+        if program.flops >= (1 - _SAME_FLOPS) * old.flops:
+            self.programs = {**self.programs, program.name: program}
+
+    @property
+    def main(self) -> Program:
+        return max(self.programs.values(), key=lambda each: (each.flops, each.memory.output_bytes))
+
+    def updater(self, state: Counter[int]) -> Program:
+        """The program that returns the state. Of several that could, the last to run."""
+        latest_first = reversed(self.programs.values())
+        return max(latest_first, key=lambda each: share_of_state(each, state))
+
+    def plain(self, updates: int) -> events.Program:
+        """The `program` of the summary."""
+        programs = self.programs.values()
+        flops = sum(program.flops for program in programs) / updates
+        doubts = [doubt for program in programs for doubt in program.doubts]
+        collectives = [each for program in programs for each in program.collectives]
+        collectives.sort(key=lambda each: -each.bytes * each.times)
+        summary = {
+            "name": self.main.name,
+            "devices": self.main.devices,
+            "flops_per_step": None if self._unknown else flops,
+            "uncounted": list(dict.fromkeys(self._unknown + doubts)),
+            **self.main.memory._asdict(),
+            "collectives": [each.plain() for each in collectives[:_MAX_COLLECTIVES]],
+            "host_callbacks": sum(program.callbacks.total() for program in programs),
+        }
+        return cast(events.Program, summary)
+
+
 def describe_results(state: Any, metrics: Any) -> Results:
     state, metrics = _arrays(state), _arrays(metrics)
-    origins = (array.traceback for array in [*metrics[:1], *state[:1]])
-    callers = next(filter(None, map(source.made_at, origins)), [])
+    callers = next(filter(None, map(live.made_at, [*metrics[:1], *state[:1]])), [])
     return Results(Counter(map(_size, state)), Counter(map(_size, metrics)), callers)
 
 
@@ -56,14 +125,13 @@ def share_of_state(program: Program, state: Counter[int]) -> float:
 
 def named(functions: Iterable[str]) -> list[Program]:
     """The newest program of each of these functions."""
-    wanted = {_letters(function): function for function in functions}
+    wanted = {live.letters(function): function for function in functions}
     programs = []
     for executable in _newest_first():
         if not wanted:
             break
-        hlo = executable.hlo_modules()[0]
-        if function := wanted.pop(_letters(hlo.name), None):
-            programs.append(read_program(executable, hlo, function))
+        if function := wanted.pop(live.letters(executable.name()), None):
+            programs.append(read_program(executable, function))
     return programs[::-1]
 
 
@@ -73,15 +141,14 @@ def returning(results: Results) -> Program | None:
         return None
     least_bytes = sum(results.state.elements()) // 2
     call = "".join(line.text for line in results.callers[:1])
-    candidates: dict[str, tuple[Any, Any]] = {}
+    candidates: dict[str, live.Executable] = {}
     for executable in _newest_first():
-        stats = executable.get_compiled_memory_stats()
-        if min(stats.output_size_in_bytes, 2 * stats.argument_size_in_bytes) >= least_bytes:
-            hlo = executable.hlo_modules()[0]
-            candidates.setdefault(hlo.name.removeprefix("jit_"), (executable, hlo))
+        memory = executable.memory()
+        if min(memory.output_bytes, 2 * memory.argument_bytes) >= least_bytes:
+            candidates.setdefault(executable.name().removeprefix("jit_"), executable)
     called = [name for name in candidates if re.search(rf"\b{re.escape(name)}\(", call)]
     names = called or (list(candidates) if results.state else [])
-    programs = (read_program(*candidates[name], name) for name in names[:_MAX_CANDIDATES])
+    programs = (read_program(candidates[name], name) for name in names[:_MAX_CANDIDATES])
     fitting = [program for program in programs if _returns(program, results)]
     return fitting[0] if len(fitting) == 1 else None
 
@@ -93,13 +160,8 @@ def _returns(program: Program, results: Results) -> bool:
     return has_metric and (not results.state or share_of_state(program, results.state) > 0.9)
 
 
-def _newest_first() -> list[Any]:
-    return list(jax.extend.backend.get_backend().live_executables()[:_MAX_ASKED])
-
-
-def _letters(name: str) -> str:
-    """XLA's name for `jit(<lambda>)` is `jit__lambda`."""
-    return re.sub(r"[^a-zA-Z0-9]", "", re.sub(r"^(jit|pmap)[_(]", "", name))
+def _newest_first() -> Iterator[live.Executable]:
+    return itertools.islice(live.executables(), _MAX_ASKED)
 
 
 def repeated_at(callers: list[Line], outside: list[Line], alone: bool) -> Line | None:
@@ -121,11 +183,5 @@ def repeated_at(callers: list[Line], outside: list[Line], alone: bool) -> Line |
 
 def placed_at(shapes: set[tuple[int, ...]], callers: list[Line]) -> Line | None:
     """The line that put an array on several devices, in pieces of one of these shapes."""
-    # The arrays are let go at once, or a state that the loop drops would stay in memory.
-    arrays = list(map(operator.attrgetter("sharding", "shape", "traceback"), jax.live_arrays()))
-    for sharding, shape, origin in arrays:
-        if len(sharding.device_set) > 1 and sharding.shard_shape(shape) in shapes:
-            lines = source.made_at(origin)
-            if lines and lines[0] not in callers:
-                return lines[0]
-    return None
+    firsts = (lines[0] for lines in live.placements(shapes) if lines)
+    return next((line for line in firsts if line not in callers), None)
