@@ -79,7 +79,8 @@ class WatchedRun(RecordedRun):
         recording.after_step(step)
         # Nothing will save it, and the loop's arrays must be freed when it drops them.
         self.loop.state = None
-        recording.decide(AFTER_STEP)
+        if self._cluster.needs_poll:
+            recording.decide(AFTER_STEP)
 
     def add_span(self, name: str, start: float, end: float | None) -> None:
         """For time since the last step that only now has a name. With no `end` it stays open."""

@@ -60,7 +60,7 @@ def test_a_callback_serves_a_second_fit_and_leaves_nothing_behind(tmp_path):
     assert (first.stop_reason, second.stop_reason) == ("nonfinite", "max_steps")
     assert summary(second)["findings"] == []
     assert gc.callbacks == collectors
-    assert not [thread for thread in threading.enumerate() if "watchdog" in thread.name]
+    assert not [thread for thread in threading.enumerate() if "monitor" in thread.name]
 
 
 @pytest.mark.parametrize(("key", "value"), [("loss", jnp.nan), ("learning/loss", -jnp.inf)])

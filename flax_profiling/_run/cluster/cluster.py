@@ -37,6 +37,8 @@ class Cluster:
         # Set by the training thread while it waits for a trace, which can take many minutes.
         self.collecting = False
         self._proposed: deque[Decision] = deque()
+        # False while `poll` can be left out, which spares an ordinary step the call.
+        self.needs_poll: object = self._proposed if count == 1 else True
 
     def gather(self, value: Any) -> list[Any]:
         """Every process's JSON value. A collective, for the training thread."""
@@ -72,7 +74,7 @@ class Cluster:
         self._proposed.append((topic, value))
 
     def poll(self, point: int) -> Sequence[Decision]:
-        return self._take() if self._proposed else ()
+        return self._take()
 
     def upcoming(self) -> Sequence[Decision]:
         """What is agreed, and waits for this process to reach its point. For any thread."""

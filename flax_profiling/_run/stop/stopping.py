@@ -101,7 +101,8 @@ class Stopping:
         if self.preemption.signalled and self._sigterm is _Sigterm.UNTOLD:
             self._sigterm = _Sigterm.PROPOSED
             self._cluster.propose("stop", PREEMPTED, urgent=True)
-        self._decide(point)
+        if self._cluster.needs_poll:
+            self._decide(point)
 
     def is_heard(self) -> bool:
         """Whether this process knows of a SIGTERM to any of them."""
