@@ -25,7 +25,7 @@ class WatchedRun(RecordedRun):
     """Makes a new job, under the name in `settings` or else `name-2`, `name-3` and so on.
 
     The processes need not create theirs at the same point of their work, so they agree on the job
-    in the background. Open it once `is_agreed`.
+    in the background.
     """
 
     def __init__(
@@ -38,11 +38,14 @@ class WatchedRun(RecordedRun):
         facts = {"start_time": start_time, **environment.describe_process()}
         self._agreed = in_background("opening", lambda: self._agree(now, facts))
 
-    def is_agreed(self, seconds: float) -> bool:
-        """Waits so long for the other processes at most."""
-        return bool(futures.wait([self._agreed], seconds if self._cluster.count > 1 else None).done)
+    @property
+    def is_open(self) -> bool:
+        return self._recording is not None and not self._recording.is_closed
 
-    def open(self) -> None:
+    def open(self, seconds: float) -> None:
+        """For the loop's thread. It stays shut if the other processes take over `seconds`."""
+        if not futures.wait([self._agreed], seconds if self._cluster.count > 1 else None).done:
+            return
         attempt = self._agreed.result()
         with self._stack as stack:
             recording = self._recording = Recording(self, attempt, stack)
@@ -54,11 +57,6 @@ class WatchedRun(RecordedRun):
         except BaseException as error:
             self.end(error)
             raise
-
-    def withdraw(self) -> None:
-        """In place of opening."""
-        self._cluster.close(None)
-        self._agreed.add_done_callback(lambda _: self._stack.close())
 
     def start(self, finished: Iterable[tuple[Any, float, float, float]]) -> None:
         """Begins the loop after steps that are over: metrics, and when each began, left, ended."""
@@ -92,6 +90,10 @@ class WatchedRun(RecordedRun):
 
     def end(self, error: BaseException | None) -> None:
         """For any thread, once the loop's own no longer uses this run. It never raises `error`."""
+        if not self.is_open:
+            self._cluster.close(None)
+            self._agreed.add_done_callback(lambda _: self._stack.close())
+            return
         loop, steps = self.loop, self._live.steps
         loop.thread = threading.get_ident()
         programs_began = dict(loop.spans).get("other_programs")

@@ -6,7 +6,6 @@ import os
 import re
 import shlex
 import shutil
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, cast
@@ -47,8 +46,6 @@ class ScriptJob:
         self._options = options
         self._now = now
         self._run: WatchedRun | None = None
-        # The thread that has entered the run.
-        self._thread: int | None = None
         self._profiler: ProfileCallback | None = None
         self._may_trace = True
         # Of a call that is under way. If its compile opens the run, it has been traced since then.
@@ -56,22 +53,21 @@ class ScriptJob:
 
     def open(self, *, trains_here: bool = False, patiently: bool = False) -> bool:
         """Whether the run is open. Only for when the script has started JAX's backend."""
-        if trains_here and self._thread not in (None, threading.get_ident()):
+        if (run := self._open_run) is not None:
+            if not trains_here or run.loop.on_thread():
+                return True
             # The detectors watch the thread that opened the run, and training is on another.
-            if self._run and self._run.info.process_count > 1:
+            if run.info.process_count > 1:
                 raise RuntimeError("On several processes, the main thread must do the training")
             self.discard()
-        if self._thread is not None:
-            return True
         began = self._now()
         patience = _LAST_JOIN_SECONDS if patiently else 0.0 if self._run else _JOIN_SECONDS
         if (run := self._run) is None:
             with imports.apart():
                 run = self._run = self._new_run()
-        if not run.is_agreed(patience):
+        run.open(patience)
+        if not run.is_open:
             return False
-        run.open()
-        self._thread = threading.get_ident()
         if self.call_began is not None:
             run.add_span("compile", self.call_began, began)
         run.add_span("profiler", began, self._now())
@@ -113,7 +109,7 @@ class ScriptJob:
 
     def give_up_traces(self) -> None:
         """Two traces cannot be recorded at once, and the script's own comes first."""
-        if self._may_trace and (self._run is None or self._thread is not None):
+        if self._may_trace and (self._run is None or self._run.is_open):
             words.say("The script records a trace of its own, so no capture is scheduled.")
         self._may_trace = False
         if self._run and self._profiler:
@@ -154,28 +150,23 @@ class ScriptJob:
     def close(self, error: BaseException | None) -> None:
         if self._run is None:
             return
-        if (run := self._take_open_run()) is None:
+        if (run := self._end(error)) is None:
             words.say("Not every process began to use JAX under this command, so there is no job.")
-            return
-        run.end(error)
-        if run.info.process_index == 0:
+        elif run.info.process_index == 0:
             words.write(answer(open_store(run.info.directory)))
             words.say(f"For the report: flax-profiling report {shlex.quote(run.info.directory)}")
 
     def abandon(self, error: Exception) -> None:
-        if self._run and self._thread is not None:
+        if run := self._open_run:
             message = f"Observing ended here, and the script went on: {describe(error)}."
-            self._run.report_finding("internal_error", message, advice=BUG_ADVICE)
+            run.report_finding("internal_error", message, advice=BUG_ADVICE)
             self.close(None)
-        elif self._run:
-            self._run.withdraw()
+        else:
+            self._end(None)
 
     def discard(self) -> None:
         """Ends a run that has no steps, and removes what it has stored."""
-        if (run := self._take_open_run()) is None:
-            return
-        run.end(None)
-        if not in_bucket(folder := run.info.directory):
+        if (run := self._end(None)) and not in_bucket(folder := run.info.directory):
             # The folder is this run's own: it never joins a job that exists.
             shutil.rmtree(os.path.join(folder, run.info.run_name), ignore_errors=True)
             with contextlib.suppress(OSError):
@@ -183,13 +174,16 @@ class ScriptJob:
                     shutil.rmtree(folder)
                     os.rmdir(os.path.dirname(folder))
 
-    def _take_open_run(self) -> WatchedRun | None:
-        """Lets go of the run. One that never opened is withdrawn, and not returned."""
-        run, is_open = self._run, self._thread is not None
-        self._run = self._thread = None
-        if run and not is_open:
-            run.withdraw()
-        return run if is_open else None
+    @property
+    def _open_run(self) -> WatchedRun | None:
+        return self._run if self._run and self._run.is_open else None
+
+    def _end(self, error: BaseException | None) -> WatchedRun | None:
+        """Ends the run and lets go of it. One that never opened is not returned."""
+        run, opened, self._run = self._run, self._open_run, None
+        if run:
+            run.end(error)
+        return opened
 
     def _new_run(self) -> WatchedRun:
         options = self._options

@@ -116,7 +116,7 @@ def test_a_watched_run_records_steps_and_takes_no_signal(tmp_path):
     before = hooks_of_the_process()
     settings = checked_settings("job", tmp_path, None, None)
     run = WatchedRun(settings, [fp.HealthCallback(stop_on_nonfinite=())], time.time)
-    run.open()
+    run.open(0)
     run.start([])
     for _ in range(3):
         step = run.begin_step()
