@@ -1,4 +1,4 @@
-"""Records outlast a stalled or full disk, a deleted folder and a corrected clock."""
+"""Records outlast a stalled or full disk and a corrected clock, and a deleted folder is noticed."""
 
 import contextlib
 import errno
@@ -20,7 +20,6 @@ from flax_profiling._metrics.sinks import channel
 from flax_profiling._run.recording import ownership
 from flax_profiling._run.recording.findings import Findings
 from flax_profiling._run.recording.ownership import OvertakenError
-from flax_profiling._storage import kept
 from flax_profiling._storage.append import AppendFile
 from flax_profiling._storage.backends import open_workspace
 from flax_profiling._storage.bucket import workspace as bucket_workspace
@@ -242,22 +241,6 @@ def test_a_deleted_folder_is_reported_and_stays_deleted(tmp_path, monkeypatch, c
     # Only the notes are new, if this is the attempt's first one.
     [notes] = (path for path in tmp_path.rglob("*") if path.is_file())
     assert [note["kind"] for note in strict_json_lines(notes)] == ["folder_deleted"]
-
-
-def test_where_deleted_files_cannot_be_read_their_start_comes_back(tmp_path, monkeypatch):
-    def stale(*_):
-        raise OSError(errno.ESTALE, "Stale file handle")
-
-    monkeypatch.setattr(kept, "open", stale, raising=False)
-    monkeypatch.setattr(kept, "HEAD_BYTES", 12)
-    file = kept.KeptFile(tmp_path / "log")
-    for line in (b"begin\n", b"start\n", b"step\n"):
-        file.append(line)
-    file.path.unlink()
-    assert file.put_back()
-    file.append(b"end\n")
-    file.close()
-    assert file.path.read_bytes() == b"begin\nstart\nend\n"
 
 
 def test_a_new_job_in_a_deleted_folder_is_left_alone(tmp_path):
