@@ -22,7 +22,6 @@ from flax_profiling._run.recording.findings import Findings
 from flax_profiling._run.recording.ownership import OvertakenError
 from flax_profiling._storage.append import AppendFile
 from flax_profiling._storage.backends import open_workspace
-from flax_profiling._storage.bucket import workspace as bucket_workspace
 from flax_profiling._storage.bucket.store import BucketStore
 from support.helpers import (
     findings,
@@ -253,13 +252,10 @@ def test_a_new_job_in_a_deleted_folder_is_left_alone(tmp_path):
 
 
 def test_a_folder_deleted_from_a_bucket_is_reported(bucket, monkeypatch, caplog):
-    monkeypatch.setattr(bucket_workspace.cadence, "LONGEST_LOG_SECONDS", 0.2)
     monkeypatch.setattr(ownership, "BUCKET_SECONDS", 0.1)
     with open_run(bucket.url) as run:
         train(run, 3)
-        wait_until(lambda: any("metrics-" in name for name in bucket.names()))
-        wait_until(lambda: not run._loop.internals.workspace._uploader.unsent())
-        for name in sorted(bucket.names(), key=lambda name: "manifest" in name):
+        for name in bucket.names():
             BucketStore(bucket.url).delete(name)
         wait_until(lambda: "were deleted" in caplog.text)
         train(run, 3)
