@@ -14,7 +14,7 @@ _MOST = 0.6
 
 class Doing(enum.StrEnum):
     READ = enum.auto()
-    # A call of NumPy's on a JAX array. On the CPU backend a read there leaves no other trace.
+    # NumPy makes an array. On the CPU backend, a read there leaves no other trace.
     NUMPY = enum.auto()
     # Inside a jitted call, where the device may be at work on results that do not exist yet.
     DISPATCH = enum.auto()

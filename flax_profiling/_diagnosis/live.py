@@ -85,7 +85,7 @@ class Diagnosis(Builtin):
         if self._after is not None or any(fact["type"] == "start" for fact in facts):
             self._after = context.step
         while context.corrections:
-            self._engine.emit(context.corrections.pop(0))  # type: ignore[arg-type]
+            self._run.record("step_shares", **context.corrections.pop(0))
         self._report()
         return steps
 

@@ -36,7 +36,7 @@ class Context:
     slowed_from: float = math.inf
     # The probes from which a rule would like to hear more.
     questions: set[str] = field(default_factory=set)
-    # Events that change the goodput, for the run to record.
+    # The fields of `step_shares` events, which change the goodput, for the run to record.
     corrections: list[Json] = field(default_factory=list)
 
 

@@ -304,7 +304,3 @@ class Columns:
         if self.count == len(column):
             return sum(column, 0.0)
         return sum(map(operator.mul, column, self.updates), 0.0)
-
-
-def phase_sums(steps: Sequence[TimedStep]) -> list[float]:
-    return Columns(steps).phase_sums

@@ -123,7 +123,8 @@ class RecordedRun:
 
         Any thread may call this.
         """
-        if checks.text("type", type) in events.ENGINE_TYPES:
+        is_timing = checks.text("type", type) == "step_shares"
+        if type in events.ENGINE_TYPES and not is_timing:
             raise ValueError(f"The run records {type!r} itself. Give the note another type.")
         if taken := sorted(fields.keys() & {"type", "time", "attempt", "process"}):
             raise ValueError(f"A note sets {taken[0]!r} itself. Give that field another name.")
@@ -131,7 +132,8 @@ class RecordedRun:
             note = json.loads(json.dumps({"type": type, **fields}, allow_nan=False))
         except (TypeError, ValueError) as error:
             raise TypeError(f"A note takes only JSON values and finite numbers: {error}.") from None
-        self._live.recorder.note(note)
+        recorder = self._live.recorder
+        (recorder.emit if is_timing else recorder.note)(note)
 
     def add_callback(self, callback: Callback) -> None:
         """Begins `callback` now, for this run alone. That lets one callback be made of several."""

@@ -1,6 +1,5 @@
 """The host's wastes in real loops. test_host_causes.py has the thresholds and the arithmetic."""
 
-import contextlib
 import functools
 import gc
 import inspect
@@ -20,10 +19,11 @@ import pytest
 from flax import nnx
 
 import flax_profiling as fp
+from flax_profiling._diagnosis.host_profile import Doing, Place
 from flax_profiling._diagnosis.probes.garbage import Collector
-from flax_profiling._diagnosis.probes.host import probe
-from flax_profiling._diagnosis.probes.host.burst import Burst, Target
-from flax_profiling._diagnosis.probes.host.bytecode import instruction_at, is_given_an_array
+from flax_profiling._diagnosis.probes.host import probe, shares
+from flax_profiling._diagnosis.probes.host.burst import Burst, Look, Target
+from flax_profiling._diagnosis.probes.host.bytecode import instruction_at
 from flax_profiling._diagnosis.probes.host.doings import Places
 from flax_profiling._jax.live import Arrays
 from support.helpers import findings, fit, summary, wait_until
@@ -101,31 +101,22 @@ def test_what_follows_a_read_inside_the_step_is_not_productive(tmp_path):
     assert finding["expected_speedup"] > 1.1 and seconds["other"] > 0.2 * seconds["productive"]
 
 
-def test_numpy_that_stands_still_beside_a_busy_device_is_no_read(tmp_path):
-    class Stalled:
-        """Off its core inside NumPy, as on a crowded machine."""
-
-        __array__ = functools.partial(time.sleep, 0.04)
-
-    def step(state, batch, stalled=Stalled()):  # noqa: B008
+def test_numpy_that_waits_for_a_file_beside_a_busy_device_is_no_read(tmp_path):
+    def step(state, batch):
         state, metrics = device_step(0.06)(state, batch)
-        with contextlib.suppress(TypeError, ValueError):
-            np.asarray(stalled)
+        np.fromiter(iter(functools.partial(time.sleep, 0.04), None), float)
         time.sleep(0.06)
         return state, metrics
 
     assert [each["kind"] for each in wastes(train(tmp_path, step))] == ["host_bound"]
 
 
-def test_a_call_is_searched_for_arrays_in_its_own_arguments_only():
-    def given(*_):
-        frame = sys._getframe(1)
-        return is_given_an_array(frame, frame.f_lasti)
-
-    loss, numbers, jitted = jnp.ones(()), np.ones(3), jax.jit(abs)
-    holder = types.SimpleNamespace(history=[*range(10_000), {"loss": loss}])
-    assert given(loss) and given(1, holder.history[-1]) and given(jitted(numbers))
-    assert loss is not None and not given(numbers, np.float32)
+@pytest.mark.parametrize(("queued", "doing"), [(0.0, Doing.READ), (0.6, Doing.WORK)])
+def test_the_queue_for_a_core_inside_numpy_is_no_read(queued, doing):
+    place = Place(Doing.NUMPY, (), "", 0, False)
+    looks = [Look(0.0, 0.1, step, (), 5, 0.0, 0.0, False) for step in range(10)]
+    places = types.SimpleNamespace(of={(): place})
+    assert shares._settled(looks, places, 1, queued)[place].doing is doing
 
 
 def test_the_wait_inside_filter_jit_is_not_called_a_read(tmp_path):

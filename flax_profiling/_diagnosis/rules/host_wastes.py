@@ -127,7 +127,7 @@ class HostWastes(Wastes):
         causes = [cause for cause in found if self._is_lasting(cause, profile)]
         if causes or self._causes:
             shares = _step_shares(profile) if causes else {"idle": 0, "waiting": 0}
-            context.corrections.append({"type": "step_shares", "step": self._last, **shares})
+            context.corrections.append({"step": self._last, **shares})
         context.profile, context.profiled_at, self._causes = profile, context.now, causes
         yield from self._end(lambda kind: all(cause.kind != kind for cause in causes))
         for cause in causes:

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from flax_profiling._common.frames import outwards, top_frames
 from flax_profiling._common.worker import in_background
 from flax_profiling._diagnosis.probes.garbage import Collector
-from flax_profiling._diagnosis.probes.host.bytecode import is_given_an_array
 from flax_profiling._diagnosis.rules.hang import STEP_PHASES
 from flax_profiling._jax.live import Arrays
 from flax_profiling._run.run import Run
@@ -28,8 +27,6 @@ _DENSE_LOOKS = 500
 _MAX_DUTY = 0.05
 _SWITCH_SECONDS = 0.0002
 _STOP_SECONDS = 1.0
-# A call's arguments are searched when it has been seen so many times beside a busy device.
-_SIGHTINGS = (2, 4, 16, 64)
 
 # The `id` of a code object, whose hash is slow, and the offset of an instruction in it.
 Site = tuple[int, int]
@@ -84,10 +81,8 @@ class Burst:
         self.dispatches: Counter[Site] = Counter()
         # Where a step begins, which shows the loop even if every look falls inside its loader.
         self.step_stack: Stack = ()
-        # On the CPU backend, the calls that were seen with a JAX array among their arguments.
-        self.given_arrays: set[Site] = set()
-        self._sightings: Counter[Site] = Counter()
         self.began = target.run.now()
+        self.computes_on_host = target.arrays.are_on_host
         self._target = target
         self._stopped = threading.Event()
         self._stacks: dict[Stack, Stack] = {}
@@ -131,19 +126,8 @@ class Burst:
                 cost += (min(time.thread_time() - began, 2 * cost + 1e-4) - cost) / 16
 
     def _look(self) -> tuple[Stack, int]:
-        frames = list(outwards(top_frames().get(self._target.thread)))
-        stack, pending = self._stack(frames), self._target.arrays.count_pending()
-        may_be_a_read = pending and self._target.arrays.are_on_host
-        for frame, site in zip(frames, stack, strict=True) if may_be_a_read else ():
-            package = str(self.code[site[0]][1].get("__name__")).partition(".")[0]
-            if package == "numpy":
-                continue
-            if package not in ("jax", "flax_profiling") and site not in self.given_arrays:
-                self._sightings[site] += 1
-                if self._sightings[site] in _SIGHTINGS and is_given_an_array(frame, site[1]):
-                    self.given_arrays.add(site)
-            break
-        return stack, pending
+        stack = self._stack(outwards(top_frames().get(self._target.thread)))
+        return stack, self._target.arrays.count_pending()
 
     def _stack(self, frames: Iterable[FrameType]) -> Stack:
         sites = []

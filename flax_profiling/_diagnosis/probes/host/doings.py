@@ -86,7 +86,7 @@ class Places:
             doing = Doing.DISPATCH  # A CPU runs the program's callbacks on the calling thread.
         elif doing is Doing.OURS and loading:
             doing = Doing.WORK
-        if doing is Doing.NUMPY and self._burst.given_arrays.isdisjoint(stack):
+        if doing is Doing.NUMPY and not self._burst.computes_on_host:
             doing = Doing.WORK
         lines = tuple(frames[index].instruction.line for index in own)
         is_native = not below and bool(frames[-1].instruction.callee)
@@ -123,7 +123,7 @@ def _doing(below: list[_Frame], top: _Frame, makes_arrays: bool) -> Doing:
         return Doing.DISPATCH
     if is_ours:
         return Doing.OURS
-    if top.package == "numpy" or owner.partition(".")[0] == "numpy":
+    if not below and owner == "numpy" and callee[-1] in ("array", "asarray"):
         return Doing.NUMPY
     return Doing.TREES if any_within(modules, names.TREES) else Doing.WORK
 

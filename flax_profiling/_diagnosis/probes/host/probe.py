@@ -122,7 +122,8 @@ class HostProbe(Builtin):
         elif sum("compile" in step.spans for step in self._steps) > len(self._steps) / 4:
             self._end(profile=None)  # That is a `recompile`.
         elif final or is_awaited or seconds >= 1.5 * self._tried:
-            self._tried, profile = seconds, profile_of(burst, self._steps)
+            queued = judge.context.holdups.queued(burst.began, math.inf)
+            self._tried, profile = seconds, profile_of(burst, self._steps, queued)
             is_rough = seconds < _ROUGH_SECONDS and 0 < busy < _BUSY_LOOKS
             if profile.steps and (
                 final or is_awaited or has(_LONGEST) or _tells(profile, is_rough)

@@ -16,7 +16,8 @@ _SECONDS_A_RESULT = 50e-6
 _FEW_RESULTS = 2
 
 
-def profile_of(burst: Burst, steps: Sequence[Timed]) -> Profile:
+def profile_of(burst: Burst, steps: Sequence[Timed], queued: float) -> Profile:
+    """`queued` is how long the thread waited for a core meanwhile, which was no wait for JAX."""
     updates = max(1, (steps[-1].step - steps[0].step) // max(1, len(steps) - 1))
     looks = burst.looks[:]
     looks = [look for look in looks if looks[0].step < look.step < looks[-1].step]
@@ -24,7 +25,7 @@ def profile_of(burst: Burst, steps: Sequence[Timed]) -> Profile:
         return Profile([])
     burst.count_dispatches()
     places = Places(burst, (look.stack for look in looks))
-    settled = _settled(looks, places, updates)
+    settled = _settled(looks, places, updates, queued)
     eager_lines = {place.lines[-1:] for place in settled if place.doing is Doing.EAGER}
     # One stall of the whole process says nothing about the line on which it fell.
     longest = sorted(look.seconds - look.collecting for look in looks)[-2]
@@ -74,7 +75,7 @@ def _programs_leave_many(looks: list[Look]) -> bool:
     return 3 * sum(look.pending > _FEW_RESULTS for look in looks) > sum(x.busy for x in looks)
 
 
-def _settled(looks: list[Look], places: Places, updates: int) -> dict[Place, Place]:
+def _settled(looks: list[Look], places: Places, updates: int, queued: float) -> dict[Place, Place]:
     """Decides what a single stack cannot tell."""
     groups: defaultdict[Place, list[Look]] = defaultdict(list)
     for look in looks:
@@ -86,7 +87,7 @@ def _settled(looks: list[Look], places: Places, updates: int) -> dict[Place, Pla
         running = sum(look.running for look in group) / seconds
         if doing is Doing.NUMPY:
             waits = sum(look.seconds for look in group if look.busy) > 0.9 * seconds
-            doing = Doing.READ if waits and running < 0.5 else Doing.WORK
+            doing = Doing.READ if waits and running + queued / seconds < 0.5 else Doing.WORK
         elif doing is Doing.DISPATCH and place.results >= _MANY_RESULTS:
             handling = seconds <= steps * place.results * _SECONDS_A_RESULT
             doing = Doing.TREES if handling else doing
