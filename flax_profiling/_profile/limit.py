@@ -36,7 +36,8 @@ class Limit:
         """The result ends the watch, and says what the trace exceeded if it was discarded."""
         on_cpu = jax.default_backend() == "cpu"
         room = _BYTES if on_cpu else _BYTES_ON_ACCELERATORS
-        needed = self._process.memory_info().rss + (self._working_bytes() if on_cpu else 0)
+        # A step may take its buffers before those of the last one are given back.
+        needed = self._process.memory_info().rss + (2 * self._working_bytes() if on_cpu else 0)
         # A second trace first fills what the dropped one has freed, which does not show.
         self._ceiling = max(self._ceiling, needed + (room // 4 if self._ceiling else room))
         self._excess, deadline, over = "", time.monotonic() + _SECONDS, threading.Event()
