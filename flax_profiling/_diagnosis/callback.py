@@ -10,7 +10,6 @@ from flax_profiling._diagnosis.probes.host.probe import HostProbe
 from flax_profiling._diagnosis.probes.memory import MemoryProbe
 from flax_profiling._diagnosis.probes.nonfinite import KINDS, EarlyStop
 from flax_profiling._diagnosis.probes.program.probe import ProgramProbe
-from flax_profiling._diagnosis.probes.program.rates import CountedRates
 from flax_profiling._diagnosis.probes.restart import RestartProbe
 from flax_profiling._diagnosis.probes.watchdog import Watchdog
 from flax_profiling._diagnosis.rules import RULES
@@ -23,7 +22,6 @@ _PROBES = (
     EarlyStop,
     CrashProbe,
     ProgramProbe,
-    CountedRates,
     MemoryProbe,
     RestartProbe,
     Watchdog,

@@ -1,18 +1,14 @@
 """Works out the running totals of an attempt's streams from the bytes that are appended to them."""
 
-import contextlib
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from flax_profiling._common.errors import describe, logger
-from flax_profiling._job.log import layout, totals
-from flax_profiling._job.log.layout import Event, json_number
+from flax_profiling._job.log import totals
+from flax_profiling._job.log.layout import json_number
 from flax_profiling._job.log.reader import parse_block
 from flax_profiling._job.series import Thinner
 from flax_profiling._job.stretches import STORED_EVENTS, Cutter, Stretch
-from flax_profiling._storage.append import AppendFile
-from flax_profiling._storage.workspace import Workspace
 
 # A reader parses up to this many lines of the log for the end of an attempt, and for a rollback.
 CHAPTER_LINES = 1024
@@ -20,25 +16,19 @@ CHAPTER_LINES = 1024
 _MAX_WAITING_EDGES = 1000
 
 
-class TotalsWriter:
-    """Stores the totals of what one attempt writes to its log."""
+class Totals:
+    """Of what one attempt writes to its log."""
 
-    def __init__(self, workspace: Workspace, attempt: int) -> None:
-        self._workspace = workspace
-        self._attempt = attempt
+    def __init__(self, attempt: int) -> None:
         self._streams: dict[str, EventTotals | MetricTotals] = {
             "events": EventTotals(attempt),
             "metrics": MetricTotals(),
         }
-        self._files: dict[str, AppendFile] = {}
 
-    def add(self, stream: str, data: bytes, records: Sequence[Event] | None) -> None:
-        """Takes the bytes that were just appended to `stream`. Never raises."""
+    def add(self, stream: str, data: bytes) -> bytes:
+        """Takes the lines just appended to `stream`, and returns the chapters that they end."""
         try:
-            if stream in self._streams and (chapters := self._streams[stream].add(data, records)):
-                self._append(stream, chapters)
-        except OSError:
-            pass  # Readers step over a missing chapter, and the log reports a disk that fails.
+            return self._streams[stream].add(data) if stream in self._streams else b""
         except Exception as error:
             del self._streams[stream]
             logger.warning(
@@ -46,21 +36,12 @@ class TotalsWriter:
                 stream,
                 describe(error),
             )
-
-    def close(self) -> None:
-        while self._files:
-            with contextlib.suppress(OSError):
-                self._files.popitem()[1].close()
-
-    def _append(self, stream: str, chapters: bytes) -> None:
-        if stream not in self._files:
-            run = self._workspace.run_name
-            path = layout.stream_path(run, totals.stream_of(stream), self._attempt)
-            self._files[stream] = self._workspace.open_growing(path)
-        self._files[stream].append(chapters)
+            return b""
 
 
 class _StreamTotals:
+    """Parses the lines as a reader would, so that the two cannot disagree."""
+
     def __init__(self) -> None:
         self._start = 0
         self._end = 0
@@ -77,8 +58,6 @@ class _StreamTotals:
 
 
 class EventTotals(_StreamTotals):
-    """Parses the lines as a reader would, so that the two cannot disagree."""
-
     def __init__(self, attempt: int) -> None:
         super().__init__()
         self._cutter = Cutter(attempt)
@@ -86,10 +65,11 @@ class EventTotals(_StreamTotals):
         self._stretches: list[Stretch] = []
         self._lines = 0
 
-    def add(self, data: bytes, records: Sequence[Event] | None = None) -> bytes:
-        """Takes whole lines, and returns the chapters that they complete."""
+    def add(self, data: bytes) -> bytes:
         waiting, size, chapters = self._waiting, min(STORED_EVENTS, CHAPTER_LINES), b""
         waiting += data.splitlines(keepends=True)
+        if len(waiting) < size:
+            return b""
         whole = len(waiting) - len(waiting) % size
         for at in range(0, whole, size):
             lines = b"".join(waiting[at : at + size])
@@ -114,9 +94,8 @@ class MetricTotals(_StreamTotals):
         self._latest: dict[str, Any] = {}
         self._steps = [math.inf, -math.inf]
 
-    def add(self, data: bytes, records: Sequence[Event] | None = None) -> bytes:
-        """`records` are what `data` parses to. Parsing floats would cost more than all the rest."""
-        records = parse_block(data[:-1]) if records is None else records
+    def add(self, data: bytes) -> bytes:
+        records = parse_block(data[:-1])
         self._thinner.add(records)
         self._cover(data)
         for record in records:

@@ -20,8 +20,7 @@ from flax_profiling._job.nonfinite import LossWatch
 from flax_profiling._job.table import goodput_table
 from flax_profiling._job.timeline import Timeline
 from flax_profiling._metrics.sinks.fanout import FallbackFanout
-from flax_profiling._metrics.sinks.tensorboard import TensorBoardSink
-from flax_profiling._run.callback import Builtin, Callback
+from flax_profiling._run.callback import Builtin
 from flax_profiling._run.environment import shutdown_seconds
 from flax_profiling._run.run import Run
 from flax_profiling._storage.backends import live_workspace
@@ -52,18 +51,15 @@ class GoodputCallback(Builtin):
 
     def on_run_begin(self, run: Run) -> None:
         if run.info.process_index == 0:
-            if not any(hasattr(callback, "sinks") for callback in run.callbacks):
-                # The sink opens in the background, where this would slow the first steps.
-                import tensorboardX  # noqa: F401
-            run.add_callback(FallbackFanout(run, [TensorBoardSink()]))
+            run.add_callback(FallbackFanout(run))
             run.add_callback(GoodputPublisher(self.upload_interval_seconds, self._print))
 
     def _print(self, table: str) -> None:
         print(table, flush=True)
 
 
-class GoodputPublisher(Callback):
-    """Its end may wait for the history, so this is no `Builtin`, and observes on its own thread."""
+class GoodputPublisher(Builtin):
+    """It waits only at the attempt's end, for the history, when no step is left to record."""
 
     def __init__(self, interval: float, show: Callable[[str], None] = print) -> None:
         self._show = show
@@ -75,8 +71,7 @@ class GoodputPublisher(Callback):
         self._earlier: futures.Future[Earlier] | None = None
         self._vain = _VainSteps()
         self._recent: deque[float] = deque(maxlen=_BASELINE_STEPS)
-        self._new_seconds = 0.0
-        self._new_steps = 0
+        self._new_seconds, self._new_steps = 0.0, 0
         self._result: dict[str, Any] | None = None
 
     def observe(self, run: Run, events: Sequence[Event]) -> None:
@@ -98,9 +93,7 @@ class GoodputPublisher(Callback):
             elif kind == "start":
                 self._step = event["step"]
                 start = Start(run.info.attempt, self._step, self._timeline.start)
-                self._earlier = in_background(
-                    "history", functools.partial(_read_history, run, start)
-                )
+                self._earlier = in_background("history", functools.partial(_history, run, start))
             elif kind == "attempt_end":
                 self._finish(run, event)
         if self._recent and time.monotonic() >= self._due:
@@ -153,7 +146,7 @@ class GoodputPublisher(Callback):
             run.report_finding("history_unreadable", message, advice="The summary has the goodput.")
 
 
-def _read_history(run: Run, start: Start) -> Earlier:
+def _history(run: Run, start: Start) -> Earlier:
     try:
         if workspace := live_workspace(run.info.directory, 0):
             return read_earlier(workspace, start)

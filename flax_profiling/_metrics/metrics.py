@@ -1,6 +1,7 @@
 """Sends every step's metrics to sinks, with throughput and memory."""
 
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Sequence
 
 import jax
 
@@ -76,38 +77,72 @@ class MetricsCallback(Builtin):
         self.all_processes = checks.flag("all_processes", all_processes)
 
     def on_run_begin(self, run: Run) -> None:
-        run.add_callback(_Rates(self, run))
+        if run not in _rates:
+            _rates[run] = _Rates()
+            run.add_callback(_rates[run])
+        _rates[run].add(self, run)
         fanout = SinkFanout(run, self.sinks, self.every, self.all_processes, self.sample_every)
         run.add_callback(fanout)
-        fanout.open()
+        fanout.open(run)
 
 
 class _Rates(Builtin):
-    def __init__(self, options: MetricsCallback, run: Run) -> None:
-        self._memory_read = 0.0
-        devices = jax.device_count()
+    """A run has one, however many `MetricsCallback`s it has. The first to give a tag keeps it."""
+
+    def __init__(self) -> None:
         # Divided by a step's interval, each gives its tag's value.
         self._work: dict[str, float] = {}
+        self._counted_work: dict[str, float] = {}
+        self._peak = peak_flops(jax.local_devices()[0].device_kind)
+        self._has_flops = self._has_asked_for_flops = False
+        self._memory_read = 0.0
+        self._too_fast = 0
+
+    def add(self, options: MetricsCallback, run: Run) -> None:
+        work, devices = {}, jax.device_count()
+        self._peak = options.peak_flops_per_device or self._peak
         if options.tokens_per_step:
-            self._work["perf/per_device_tokens_per_sec"] = options.tokens_per_step / devices
+            work["perf/per_device_tokens_per_sec"] = options.tokens_per_step / devices
         if options.flops_per_step:
-            flops = options.flops_per_step / devices
-            self._work["perf/per_device_tflops_per_sec"] = flops / 1e12
-            kind = jax.local_devices()[0].device_kind
-            if peak := options.peak_flops_per_device or peak_flops(kind):
-                self._work["perf/mfu"] = flops / peak
+            self._has_flops, flops = True, options.flops_per_step / devices
+            work["perf/per_device_tflops_per_sec"] = flops / 1e12
+            if self._peak:
+                work["perf/mfu"] = flops / self._peak
             elif run.info.process_index == 0:
                 logger.warning(
                     "The peak rate of %r is not known, so there is no MFU. "
                     "Pass peak_flops_per_device to get it.",
-                    kind,
+                    jax.local_devices()[0].device_kind,
                 )
-        self._too_fast = 0
+        self._work = work | self._work
+
+    def observe(self, run: Run, events: Sequence[Event]) -> None:
+        for event in () if self._has_flops else events:
+            if event["type"] == "program":
+                self._counted_work = self._work_of(run, event)
+
+    def _work_of(self, run: Run, program: Event) -> dict[str, float]:
+        """The count includes rematerialisation, so its tags are not those of the model's FLOPs."""
+        if program.get("uncounted"):
+            if not self._has_asked_for_flops and run.info.process_index == 0:
+                self._has_asked_for_flops = True
+                logger.warning(
+                    "The step's FLOPs cannot be counted. %s Give MetricsCallback flops_per_step "
+                    "to get TFLOP/s.",
+                    " ".join(program["uncounted"]),
+                )
+            return {}
+        if not program.get("flops_per_step"):
+            return {}
+        flops = program["flops_per_step"] / program["devices"]
+        work = {"perf/per_device_hardware_tflops_per_sec": flops / 1e12}
+        return work | {"perf/hfu": flops / self._peak} if self._peak else work
 
     def derive_metrics(self, run: Run, event: Event) -> dict[str, float]:
         scalars, seconds = {}, event["interval_seconds"]
-        if self._work and seconds > 0:
-            scalars = {tag: work / seconds for tag, work in self._work.items()}
+        if (self._work or self._counted_work) and seconds > 0:
+            every = self._work | self._counted_work
+            scalars = {tag: work / seconds for tag, work in every.items()}
             # One step can seem short when the end of the one before was noticed late.
             self._too_fast = self._too_fast + 1 if scalars.get("perf/mfu", 0.0) > 1 else 0
             if self._too_fast == 3:
@@ -123,3 +158,6 @@ class _Rates(Builtin):
             self._memory_read = event["time"]
             scalars.update(read_memory())
         return scalars
+
+
+_rates = weakref.WeakKeyDictionary[Run, _Rates]()

@@ -2,11 +2,12 @@
 
 import math
 import os
+import statistics
 import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from flax_profiling._common import checks
 from flax_profiling._common.forks import printing
@@ -45,48 +46,44 @@ class ProgressCallback(Builtin):
             run.add_callback(_Progress(run, self.every_seconds))
 
 
-class _Finished(NamedTuple):
-    step: int
-    updates: int
-    interval: float
-
-
 class _Progress(Builtin):
     """Draws from its own thread, so that a blocked terminal blocks nothing else."""
 
     def __init__(self, run: Run, every_seconds: float) -> None:
         self._total = run.max_steps
-        self._recent: deque[_Finished] = deque(maxlen=_RECENT_STEPS)
+        self._recent: deque[Event] = deque(maxlen=_RECENT_STEPS)
         self._loss = ""
         self._shown = 0
         self._display = _display(run, every_seconds)
         self._ticker = Ticker("progress", every_seconds, self._show)
 
     def observe(self, run: Run, events: Sequence[Event]) -> None:
-        steps = [event for event in events[-_RECENT_STEPS:] if event["type"] == "step"]
-        if steps and (key := loss_key(steps[-1]["metrics"])):
-            self._loss = f"loss {steps[-1]['metrics'][key]:.4g}"
-        self._recent.extend(
-            [_Finished(e["step"], e.get("updates", 1), e["interval_seconds"]) for e in steps]
-        )
-        if self._recent and self._recent[-1].step != self._shown and self._display.is_due():
+        self._recent += [event for event in events[-_RECENT_STEPS:] if event["type"] == "step"]
+        if self._has_news():
             self._ticker.wake()
 
+    def _has_news(self) -> bool:
+        recent = self._recent
+        return bool(recent) and recent[-1]["step"] != self._shown and self._display.is_due()
+
     def _show(self) -> None:
-        recent = self._recent.copy()
-        if not recent or recent[-1].step == self._shown or not self._display.is_due():
+        if not self._has_news():
             return
-        last, total = recent[-1], self._total
+        recent, total = list(self._recent), self._total
+        step, metrics = recent[-1]["step"], recent[-1]["metrics"]
         # The first may have waited for a loader to start.
-        paced = list(recent)[1:] or [last]
-        pace = sum(one.updates * one.interval for one in paced) / sum(one.updates for one in paced)
-        parts = [f"step {last.step}" + (f"/{total}" if total else ""), self._loss]
+        paced = recent[1:] or recent
+        updates = [event.get("updates", 1) for event in paced]
+        pace = statistics.fmean([event["interval_seconds"] for event in paced], updates)
+        if key := loss_key(metrics):
+            self._loss = f"loss {metrics[key]:.4g}"
+        parts = [f"step {step}" + (f"/{total}" if total else ""), self._loss]
         parts.append(f"{duration(pace)}/step")
-        if total and len(recent) > 1 and last.step < total:
-            parts.append(f"ETA {duration(pace * (total - last.step))}")
+        if total and len(recent) > 1 and step < total:
+            parts.append(f"ETA {duration(pace * (total - step))}")
         with printing():
-            self._display.show(last.step, "  ".join(filter(None, parts)))
-        self._shown = last.step
+            self._display.show(step, "  ".join(filter(None, parts)))
+        self._shown = step
 
     def on_run_end(self, run: Run, error: BaseException | None) -> None:
         self._display.ending = True

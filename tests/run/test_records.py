@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._job.log import backlog, writer
+from flax_profiling._job.log import writer
 from flax_profiling._job.log.lines import Row
 from flax_profiling._metrics.sinks import channel
 from flax_profiling._run.ownership import OvertakenError
@@ -88,13 +88,13 @@ def test_a_stall_of_many_batches_loses_nothing(tmp_path, disk, monkeypatch, capl
 
 
 def test_what_a_stall_drops_past_the_bound_is_counted_aloud(tmp_path, disk, monkeypatch, caplog):
-    monkeypatch.setattr(backlog, "MAX_BYTES", 4000)
+    monkeypatch.setattr(writer, "MAX_WAITING_BYTES", 4000)
     monkeypatch.setattr(channel, "MAX_QUEUED_SCALARS", 20)
     with open_run(tmp_path) as run:
         stall(run, disk)
         train(run, 199)
         wait_until(lambda: "are being dropped" in caplog.text)
-        assert all(one._bytes <= 4000 for one in run._loop.session.recorder.log._backlogs.values())
+        assert all(one.size <= 4000 for one in run._loop.session.recorder.log._backlogs.values())
         disk.set()
     stored = stored_steps(tmp_path / "job")
     for name, steps in zip(["event log", "TensorBoardSink", "JsonlSink"], stored, strict=True):
@@ -147,7 +147,7 @@ def test_each_full_disk_warns_and_the_last_one_is_counted(tmp_path):
     mount = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=1m tmpfs "$0" && "$@"', tmp_path]
     if not shutil.which("unshare") or subprocess.run([*mount, "true"], check=False).returncode:
         pytest.skip("needs the right to mount a tmpfs")
-    code = "import sys; from engine.test_records import fill_twice; fill_twice(sys.argv[1])"
+    code = "import sys; from run.test_records import fill_twice; fill_twice(sys.argv[1])"
     output = subprocess.check_output([*mount, sys.executable, "-c", code, tmp_path], timeout=240)
     first, second, stored = json.loads(output)
     for warnings in (first, second[:2]):

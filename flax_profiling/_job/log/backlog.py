@@ -1,57 +1,59 @@
-"""Encoded records that wait in memory while a disk is full or stalled."""
+"""What waits in memory while a disk is full or stalled, or a service is behind."""
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from typing import Generic, TypeVar
 
-MAX_BYTES = 64 << 20
-_WRITE_BYTES = 1 << 20
+Batch = TypeVar("Batch")
 
 
-class Backlog:
-    """Past `MAX_BYTES` the oldest records are dropped and counted. One thread at a time drains."""
+class Backlog(Generic[Batch]):
+    """Past `limit` the oldest batches are dropped, and their records counted.
 
-    def __init__(self) -> None:
+    One thread at a time takes batches, and `add` never waits for what it does with them.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.size = 0
+        # In records. Those that were taken still wait, until they are done.
         self.waiting = 0
         self.dropped = 0
+        self._limit = limit
         self._lock = threading.Lock()
-        self._batches: deque[tuple[bytes, int]] = deque()
-        self._bytes = 0
-        self._writing: list[tuple[bytes, int]] = []
+        self._queue: deque[tuple[Batch, int, int]] = deque()
+        self._taken: list[Batch] = []
+        self._taken_records = 0
 
-    def add(self, data: bytes, count: int) -> None:
+    def add(self, batch: Batch, size: int, records: int) -> int:
+        """Returns how many records were dropped to make room."""
+        dropped = 0
         with self._lock:
-            while self._bytes + len(data) > MAX_BYTES and self._batches:
-                _, lost = self._pop()
-                self.waiting -= lost
-                self.dropped += lost
-            self._batches.append((data, count))
-            self._bytes += len(data)
-            self.waiting += count
+            self.size += size
+            while self.size > self._limit and self._queue:
+                _, freed, lost = self._queue.popleft()
+                self.size -= freed
+                dropped += lost
+            self._queue.append((batch, size, records))
+            self.waiting += records - dropped
+            self.dropped += dropped
+        return dropped
 
-    def drain(self, write: Callable[[bytes], None]) -> None:
-        """What `write` raises on stays, and `add` never waits for it."""
-        while self._writing or self._batches:
+    def take(self, size: float) -> list[Batch]:
+        """The oldest batches, until they reach `size`. The same come again until they are done."""
+        if not self._taken_records:
+            self._taken = []
             with self._lock:
-                if not self._writing:
-                    rest = max(0, self._bytes - _WRITE_BYTES)
-                    while self._bytes > rest:
-                        self._writing.append(self._pop())
-            write(b"".join(data for data, _ in self._writing))
-            self.end_writing()
+                rest = self.size - size
+                while self._queue and self.size > rest:
+                    batch, freed, records = self._queue.popleft()
+                    self._taken.append(batch)
+                    self._taken_records += records
+                    self.size -= freed
+        return self._taken
 
-    def begin_writing(self, record: bytes) -> None:
-        """Holds one record that goes past an empty queue. `drain` writes it if the caller fails."""
-        self._writing = [(record, 1)]
-        self.waiting += 1
-
-    def end_writing(self) -> None:
+    def done(self, records: int | None = None) -> None:
+        """So many of those that were taken, or else all, are written or given up."""
+        records = self._taken_records if records is None else records
         with self._lock:
-            for _, count in self._writing:
-                self.waiting -= count
-            self._writing = []
-
-    def _pop(self) -> tuple[bytes, int]:
-        batch = self._batches.popleft()
-        self._bytes -= len(batch[0])
-        return batch
+            self._taken_records -= records
+            self.waiting -= records

@@ -32,6 +32,7 @@ class Step(StepDone):
     seconds: float
     interval_seconds: float
     data_wait_seconds: float
+    phases: tuple[float, float, float, float, float]
     metrics: dict[str, float]
 
 
@@ -177,16 +178,6 @@ class TraceSummary(_Timed):
     name: str
     summary: NotRequired[dict[str, Any]]
     summary_error: NotRequired[str]
-
-
-class StepFunction(_Timed):
-    """`flax-profiling run` stores it through `Run.record`."""
-
-    type: Literal["step_function"]
-    functions: list[str]
-    reason: str
-    programs: list[str]
-    uncounted: list[str]
 
 
 class Program(_Timed):

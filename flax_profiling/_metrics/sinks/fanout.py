@@ -1,18 +1,22 @@
 """Brings a run's events to a set of sinks."""
 
 import dataclasses
+import math
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.log.lines import Row
 from flax_profiling._metrics.sinks.base import Sink, is_guest
 from flax_profiling._metrics.sinks.channel import Channel
-from flax_profiling._metrics.sinks.thinning import Thinning
+from flax_profiling._metrics.sinks.tensorboard import TensorBoardSink
 from flax_profiling._run.callback import Builtin
 from flax_profiling._run.environment import shutdown_seconds
 from flax_profiling._run.run import Run
 from flax_profiling._storage.backends import live_workspace
+
+_runs_with_sinks = weakref.WeakSet[Run]()
 
 
 class SinkFanout(Builtin):
@@ -29,7 +33,7 @@ class SinkFanout(Builtin):
         info = run.info if all_processes else dataclasses.replace(run.info, run_name=run.info.name)
         self._is_guest = is_guest(info)
         self._channels: list[Channel] = []
-        self._thinning = Thinning(sample_every) if sample_every > 1 else None
+        self._thinning = _Thinning(sample_every) if sample_every > 1 else None
         self._findings: set[tuple[str, str]] = set()
         self._ending: Event | None = None
         kinds = [type(sink).__name__ for sink in sinks]
@@ -39,8 +43,9 @@ class SinkFanout(Builtin):
             label = kind if kinds.count(kind) == 1 else f"{kind} {index + 1}"
             self._channels.append(Channel(sink, info, label, every, run.report_finding))
 
-    def open(self) -> None:
+    def open(self, run: Run) -> None:
         """Call it after `add_callback`, so that a sink which fails leaves none open."""
+        _runs_with_sinks.add(run)
         for channel in () if self._is_guest else self._channels:
             channel.open()
 
@@ -93,14 +98,50 @@ class SinkFanout(Builtin):
 
 
 class FallbackFanout(SinkFanout):
-    """Opens its sinks only if the run has no others when it starts."""
+    """Writes to TensorBoard if the run has been given no sinks when it starts."""
 
     _is_needed = False
 
+    def __init__(self, run: Run) -> None:
+        super().__init__(run, [TensorBoardSink()])
+        if run not in _runs_with_sinks:
+            # The sink opens in the background, where this would slow the first steps.
+            import tensorboardX  # noqa: F401
+
     def observe(self, run: Run, events: Sequence[Event]) -> None:
         if not self._is_needed and any(event["type"] == "start" for event in events):
-            self._is_needed = not any(type(each) is SinkFanout for each in run.callbacks)
+            self._is_needed = run not in _runs_with_sinks
             for channel in self._channels if self._is_needed else ():
                 channel.open_in_background()
         if self._is_needed:
             super().observe(run, events)
+
+
+class _Thinning:
+    """Lets each metric through once in `period` steps, so that a rare one is never missed."""
+
+    def __init__(self, period: int) -> None:
+        self._period = period
+        self._sent: dict[str, tuple[int, bool]] = {}
+        self._held: dict[str, Row] = {}
+
+    def thin(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            due, stretch = {}, row.step // self._period
+            for key, value in row.scalars.items():
+                # A value that turns NaN, or comes back, is worth seeing.
+                state = stretch, math.isfinite(value)
+                if self._sent.get(key) == state:
+                    self._held[key] = row
+                else:
+                    self._sent[key], due[key] = state, value
+                    self._held.pop(key, None)
+            if due:
+                yield row._replace(scalars=due)
+
+    def last_values(self) -> list[Row]:
+        """Of each metric whose latest value was held back."""
+        rows: dict[tuple[int, float], Row] = {}
+        for key, (step, when, scalars) in self._held.items():
+            rows.setdefault((step, when), Row(step, when, {})).scalars[key] = scalars[key]
+        return [rows[place] for place in sorted(rows)]

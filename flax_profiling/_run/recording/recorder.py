@@ -13,7 +13,7 @@ from flax_profiling._job.log.layout import STEP_INTERVAL, STEP_TIME
 from flax_profiling._job.log.lines import Row
 from flax_profiling._job.log.writer import TICK_SECONDS, LogWriter
 from flax_profiling._job.timeline import Timeline
-from flax_profiling._job.totals import TotalsWriter
+from flax_profiling._job.totals import Totals
 from flax_profiling._run.callback import RunInfo
 from flax_profiling._run.environment import shutdown_seconds
 from flax_profiling._run.recording.failures import DeviceFailure
@@ -51,8 +51,8 @@ class Recorder:
         self.has_ended = False
         self.findings = Findings(self.note, now, step)
         self.failure = DeviceFailure(self.findings)
-        totals = TotalsWriter(workspace, info.attempt)
-        self.log = LogWriter(workspace, info.attempt, now, self._log_failed, totals)
+        totals = Totals(info.attempt)
+        self.log = LogWriter(workspace, info.attempt, now, self._log_failed, totals.add)
         self._media = MediaWriter(workspace, info.attempt, now, self.findings)
         self._problems = Problems(self.findings)
         self.snapshots = Snapshots(self._problems, self._media.add)
@@ -107,7 +107,7 @@ class Recorder:
                 if snapshot is not None:
                     finished += self._with_metrics(event, snapshot)
                     continue
-                if event["type"].startswith("span_"):
+                if event["type"] in ("span_begin", "span_end", "step_shares"):
                     self._timeline.add(event)
                 elif event["type"] == "attempt_end":
                     self._media.flush(shutdown_seconds() / 2)
@@ -134,17 +134,20 @@ class Recorder:
         _, _, _, seconds, interval, phases = self._timeline.add_step(raw)
         if seconds * updates > self.longest_step:
             self.longest_step = seconds * updates
-        scalars.setdefault(STEP_TIME, seconds)
-        scalars.setdefault(STEP_INTERVAL, interval)
+        metrics = ReadOnly(scalars)
+        # Nobody has the event yet. The user's own value of a key stays.
+        dict.setdefault(metrics, STEP_TIME, seconds)
+        dict.setdefault(metrics, STEP_INTERVAL, interval)
         event = ReadOnly(
             raw,
             seconds=seconds,
             interval_seconds=interval,
             data_wait_seconds=phases[0],
-            metrics=ReadOnly(scalars),
+            phases=phases,
+            metrics=metrics,
         )
-        if derived := self.observers.derive(event):
-            event = ReadOnly(event, metrics=ReadOnly(scalars | derived | scalars))
+        for key, value in self.observers.derive(event).items():
+            dict.setdefault(metrics, key, value)
         return [*_earlier_updates(event, rows), event] if rows else [event]
 
     def _log_failed(self, message: str, dropped: int) -> None:

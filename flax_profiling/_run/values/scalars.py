@@ -1,5 +1,6 @@
 """Turns a finished step's snapshot into rows of plain floats, off the training thread."""
 
+import array
 import contextlib
 import math
 import operator
@@ -56,7 +57,7 @@ def _floats(values: list[Any]) -> list[float]:
         kinds = [*map(_AVAL, values)]
         if kinds == _latest_float32 or {(kind.shape, kind.dtype) for kind in kinds} == _FLOAT32:
             _latest_float32[:] = kinds
-            return np.frombuffer(b"".join(values), np.float32).tolist()
+            return array.array("f", b"".join(values)).tolist()
     except (AttributeError, TypeError):
         pass  # Only a JAX array in the host's memory gives its bytes at once.
     # On a ready array this is twice as fast as `.item()`, and four times `float()`.
@@ -115,8 +116,8 @@ class _Rows:
             self._problems.in_part(key)
         rows = self.rows[-1:] if axis is None else self.rows
 
-        def by_row(array: np.ndarray) -> np.ndarray:
-            return (array if axis is None else np.moveaxis(array, axis, 0)).reshape(len(rows), -1)
+        def by_row(whole: np.ndarray) -> np.ndarray:
+            return (whole if axis is None else np.moveaxis(whole, axis, 0)).reshape(len(rows), -1)
 
         table, mask = by_row(elements.astype(float)), by_row(np.broadcast_to(here, value.shape))
         if over_devices:

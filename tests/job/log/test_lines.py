@@ -28,7 +28,7 @@ def parsed(line):
     ],
 )
 def test_a_metric_reads_back_exactly(key, value, stored):
-    line, _ = metric_lines([Row(1, 10.5, {key: value}), Row(2, 11.5, {key: 2.0})])
+    line = metric_lines([Row(1, 10.5, {key: value}), Row(2, 11.5, {key: 2.0})])
     record = parsed(line)
     assert (record["keys"], record["values"]) == ([key], [[stored], [2.0]])
 

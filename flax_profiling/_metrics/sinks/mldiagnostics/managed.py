@@ -1,22 +1,24 @@
 """One process's part in a managed run, with a deadline on everything that it waits for."""
 
-import functools
 import os
 import shutil
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from pathlib import Path
 
 from flax_profiling._common.errors import logger
+from flax_profiling._common.retry import retry
+from flax_profiling._common.worker import in_background
 from flax_profiling._job.log import layout
 from flax_profiling._metrics.sinks.mldiagnostics import sdk
-from flax_profiling._metrics.sinks.mldiagnostics.background_call import BackgroundCall
 from flax_profiling._metrics.sinks.mldiagnostics.entries import config_entry
 from flax_profiling._metrics.sinks.mldiagnostics.service import FOLDER, Service
 from flax_profiling._storage.backends import open_bucket
 from flax_profiling._storage.workspace import Workspace
 
+CALL_SECONDS = 60.0
 START_SECONDS = 20.0
 _LATE_START_SECONDS = 3600.0
 _UPLOAD_SECONDS = 600.0
@@ -25,13 +27,50 @@ _UPLOAD_SECONDS = 600.0
 Report = Callable[[str, str], None]
 
 
+class _Task:
+    """Tries `action`, which has no timeout of its own, in the background until it works.
+
+    It gives up when `may_pass` refuses the error, or after `seconds`. `first` comes once before,
+    and may take as long as it needs. `key` and `purpose` are for the finding about a failure.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        purpose: str,
+        action: Callable[[], object],
+        may_pass: Callable[[BaseException], bool] = sdk.may_pass,
+        seconds: float = 300.0,
+        first: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.key, self.purpose = key, purpose
+        self.last_error: BaseException | None = None
+        self.abandoned = threading.Event()
+
+        def try_once() -> None:
+            try:
+                error = in_background("mldiagnostics", action).exception(CALL_SECONDS)
+            except TimeoutError:
+                error = TimeoutError(f"no answer in {CALL_SECONDS:g} s")
+            if error is not None:
+                self.last_error = error
+                raise error
+
+        def run() -> None:
+            first()
+            pauses = {"first_pause": 0.25, "longest_pause": 20.0, "seconds": seconds}
+            retry(try_once, **pauses, may_pass=may_pass, wait=self.abandoned.wait)
+
+        self.outcome = in_background("mldiagnostics", run)
+
+
 class ManagedRun:
     def __init__(self, service: Service, report: Report) -> None:
         self.service = service
         self._report = report
         self._owner = False
         self._settling = threading.Lock()
-        self._pending: dict[BackgroundCall, tuple[str, str]] = {}
+        self._pending: set[_Task] = set()
 
     def begin(self) -> None:
         """Raises if the run is refused. A service that is only slow or busy stops no job."""
@@ -50,12 +89,13 @@ class ManagedRun:
             logger.info("The run is in ML Diagnostics: %s", service.url)
 
         self._owner = True
-        starting = BackgroundCall(start, sdk.is_busy, seconds=_LATE_START_SECONDS)
+        purpose = "create the run and send its config"
+        starting = _Task("run", purpose, start, sdk.is_busy, _LATE_START_SECONDS)
         # Listed at once, so that the end of the run finds it after Ctrl-C.
-        self._pending[starting] = task = "run", "create the run and send its config"
-        done = starting.wait(START_SECONDS)
+        self._pending.add(starting)
+        done = futures.wait([starting.outcome], START_SECONDS).done
         if done and (error := starting.outcome.exception()):
-            del self._pending[starting]
+            self._pending.remove(starting)
             self._owner = service.created
             raise ConnectionError(
                 f"ML Diagnostics did not take the run ({sdk.explain(error)}). Check the project, "
@@ -68,12 +108,11 @@ class ManagedRun:
                 f"ML Diagnostics did not take the run in {START_SECONDS:g} s, so that is being "
                 "tried in the background.",
             )
-        self._watch(starting, *task)
+        self._watch(starting)
 
     def join(self) -> None:
         """Lists this machine in a run that another process owns."""
-        joining = BackgroundCall(self.service.join, sdk.may_pass)
-        self._watch(joining, "target", "list this machine for on-demand profiling")
+        self._watch(_Task("target", "list this machine for on-demand profiling", self.service.join))
 
     def add_capture(
         self, workspace: Workspace, name: str, start: float, end: float, files: Sequence[Path]
@@ -99,41 +138,41 @@ class ManagedRun:
                 service.create()
             service.register(name, start, end)
 
-        call = BackgroundCall(register, sdk.may_pass, first=upload)
-        self._watch(call, "capture", f"register the capture {name}")
+        self._watch(_Task("capture", f"register the capture {name}", register, first=upload))
 
     def finish(self, phase: str, seconds: float) -> None:
         """Returns within `seconds`. A third of them is kept for the run's last phase."""
         deadline = time.monotonic() + seconds
-        for call in list(self._pending):
-            call.wait(deadline - seconds / 3 - time.monotonic())
+        self._wait(seconds * 2 / 3)
         if self._owner:
             self._owner = False
-            ending = BackgroundCall(functools.partial(self.service.end, phase), sdk.may_pass)
-            self._watch(ending, "end", f"mark the run as {phase}")
-        for call in list(self._pending):
-            call.wait(deadline - time.monotonic())
-            self._settle(call)
+            self._watch(_Task("end", f"mark the run as {phase}", lambda: self.service.end(phase)))
+        self._wait(deadline - time.monotonic())
+        for task in list(self._pending):
+            self._settle(task)
 
-    def _watch(self, call: BackgroundCall, key: str, task: str) -> None:
-        self._pending[call] = key, task
-        call.outcome.add_done_callback(lambda _: self._settle(call))
+    def _wait(self, seconds: float) -> None:
+        futures.wait([task.outcome for task in list(self._pending)], max(0.0, seconds))
 
-    def _settle(self, call: BackgroundCall) -> None:
+    def _watch(self, task: _Task) -> None:
+        self._pending.add(task)
+        task.outcome.add_done_callback(lambda _: self._settle(task))
+
+    def _settle(self, task: _Task) -> None:
         """Reports a failure once, whether its end or that of the run comes first."""
         with self._settling:
-            if (watched := self._pending.get(call)) is None:
+            if task not in self._pending:
                 return
-            if not call.outcome.done():
-                call.abandon()
-                last = f", after {sdk.explain(call.last_error)}" if call.last_error else ""
-                self._failed(*watched, f"the run's shutdown deadline passed{last}")
-            elif error := call.outcome.exception():
-                self._failed(*watched, sdk.explain(error))
-            del self._pending[call]
+            if not task.outcome.done():
+                task.abandoned.set()
+                last = f", after {sdk.explain(task.last_error)}" if task.last_error else ""
+                self._failed(task, f"the run's shutdown deadline passed{last}")
+            elif error := task.outcome.exception():
+                self._failed(task, sdk.explain(error))
+            self._pending.remove(task)
 
-    def _failed(self, key: str, task: str, reason: str) -> None:
-        self._report(key, f"MLDiagnosticsSink could not {task}: {reason.rstrip('.')}.")
+    def _failed(self, task: _Task, reason: str) -> None:
+        self._report(task.key, f"MLDiagnosticsSink could not {task.purpose}: {reason.rstrip('.')}.")
 
 
 def _link(file: Path, target: Path) -> None:

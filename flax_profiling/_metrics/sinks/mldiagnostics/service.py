@@ -7,7 +7,7 @@ import hashlib
 import inspect
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from flax_profiling._common.redact import redact_text
 from flax_profiling._metrics.sinks.mldiagnostics import sdk as google_sdk
 from flax_profiling._metrics.sinks.mldiagnostics.entries import Entry, user_config
+from flax_profiling._metrics.sinks.tracker import first_start
 from flax_profiling._run.callback import RunInfo
 
 # In the job folder, and named as in MaxText. The console reads <run id>/plugins/profile in it.
@@ -35,10 +36,8 @@ class Options:
 
 
 class Service:
-    def __init__(
-        self, sdk: SimpleNamespace, options: Options, info: RunInfo, began: Callable[[], object]
-    ) -> None:
-        """`info.run_name` names the managed run, and `began` gives the job's first start."""
+    def __init__(self, sdk: SimpleNamespace, options: Options, info: RunInfo) -> None:
+        """`info.run_name` names the managed run."""
         self._sdk = sdk
         self._options = options
         self._info = info
@@ -47,7 +46,6 @@ class Service:
         self.config, self.config_is_whole = user_config(info.config)
         self.created = False
         self._phase = "ACTIVE"
-        self._began = began
         self._run_id: str | None = None
         shared = info.run_name == info.name
         # Google's operator reaches pods only through a run that is tied to their workload.
@@ -168,7 +166,7 @@ class Service:
         if self._orchestrator == "GKE":
             return self._sdk.host.get_workload_details("GKE")
         # The SDK's own identity changes with each submission, and is one for all processes.
-        facts = json.dumps([info.directory, info.run_name, self._began()])
+        facts = json.dumps([info.directory, info.run_name, first_start(info)])
         digest = hashlib.sha256(facts.encode()).hexdigest()
         return {
             "id": f"flax-profiling-{digest[:32]}",

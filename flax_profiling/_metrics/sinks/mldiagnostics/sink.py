@@ -1,6 +1,5 @@
 """`MLDiagnosticsSink`: its options, and how a managed run is tied to ours."""
 
-import functools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -8,7 +7,6 @@ from flax_profiling._common import checks
 from flax_profiling._common.errors import logger
 from flax_profiling._job.log.lines import Row
 from flax_profiling._metrics.sinks.base import is_guest
-from flax_profiling._metrics.sinks.identity import first_start
 from flax_profiling._metrics.sinks.mldiagnostics import sdk
 from flax_profiling._metrics.sinks.mldiagnostics.entries import batches, metric_entries
 from flax_profiling._metrics.sinks.mldiagnostics.managed import ManagedRun, Report
@@ -129,8 +127,7 @@ class MLDiagnosticsSink(TrackerSink):
             raise ConnectionError(sdk.explain(error)) from error
 
     def _managed_run(self, info: RunInfo, report: Report) -> ManagedRun:
-        began = functools.partial(first_start, info)
-        return ManagedRun(Service(self._sdk, self._options, info, began), report)
+        return ManagedRun(Service(self._sdk, self._options, info), report)
 
     def _finish(self, phase: str) -> None:
         if self._is_alone:

@@ -1,9 +1,7 @@
 """Holds media for a thread of its own, which reduces, encodes and stores them."""
 
 import base64
-import contextlib
 import functools
-import json
 import math
 import re
 import threading
@@ -20,13 +18,13 @@ from flax_profiling._common.errors import describe
 from flax_profiling._common.redact import redact_values
 from flax_profiling._common.secrets import known_secrets
 from flax_profiling._common.worker import Ticker, take_all
-from flax_profiling._job.log import events, layout
+from flax_profiling._job.log import events
+from flax_profiling._job.log.lines import StreamFiles, line_of
 from flax_profiling._run.recording.findings import Findings
 from flax_profiling._run.values import arrays
 from flax_profiling._run.values.media import reduce
 from flax_profiling._run.values.media.values import Histogram, Media, Text, kind_of
 from flax_profiling._run.values.metric_problems import Problems
-from flax_profiling._storage.append import AppendFile
 from flax_profiling._storage.atomic import write_whole
 from flax_profiling._storage.workspace import Workspace
 
@@ -61,7 +59,7 @@ class MediaWriter:
         self._waiting: deque[_Held] = deque()
         self._done: deque[events.ReadOnly] = deque()
         self._ticker: Ticker | None = None
-        self._file: AppendFile | None = None
+        self._files = StreamFiles(workspace, attempt)
         self._staged: deque[str] = deque()
         self._images = 0
 
@@ -99,9 +97,8 @@ class MediaWriter:
             self._waiting.clear()
             message = f"{count} media were not stored before the run's shutdown deadline."
             self._failed(message, "Log less, or less often.", "deadline")
-        elif self._file is not None:
-            with contextlib.suppress(OSError):
-                self._file.close()
+        else:
+            self._files.close()
 
     def _hold(self, event: events.Media, media: Media, room: int) -> _Held | None:
         value = media.value
@@ -172,10 +169,7 @@ class MediaWriter:
         # A staging folder would keep them all until the run ends.
         while self._staged and workspace.wait_for(self._staged[0], 0):
             (workspace.local / self._staged.popleft()).unlink(missing_ok=True)
-        if self._file is None:
-            path = layout.stream_path(workspace.run_name, "media", self._attempt)
-            self._file = workspace.open_growing(path)
-        self._file.append(json.dumps(event, separators=(",", ":")).encode() + b"\n")
+        self._files.append("media", line_of(event))
 
     def _failed(self, message: str, advice: str, key: str) -> None:
         self._findings.report("delivery_failed", message, advice, key=f"media, {key}")

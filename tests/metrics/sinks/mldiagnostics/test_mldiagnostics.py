@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._metrics.sinks.mldiagnostics import background_call, managed
+from flax_profiling._metrics.sinks.mldiagnostics import managed
 from flax_profiling._run.run import internals_of
 from support.google_cloud import PLACE
 from support.helpers import At, findings, fit, summary, wait_until, warnings_in
@@ -332,7 +332,7 @@ def test_a_hung_control_plane_holds_neither_the_start_nor_the_end(cloud, tmp_pat
 
 
 def test_a_call_that_gets_no_answer_is_made_again(cloud, tmp_path, monkeypatch):
-    monkeypatch.setattr(background_call, "CALL_SECONDS", 0.5)
+    monkeypatch.setattr(managed, "CALL_SECONDS", 0.5)
     patches = itertools.count()
     cloud.before = lambda r: (
         r.method == "PATCH" and next(patches) == 0 and not cloud.released.wait()
