@@ -146,9 +146,9 @@ class Timeline:
             )
         own = dispatch + device
         phases = data, between, dispatch, device, compiling
-        return TimedStep(
-            event["step"], updates, done, own, own + data + between + compiling, phases
-        )
+        # This spares the Python frame of a named tuple's constructor.
+        fields = event["step"], updates, done, own, own + data + between + compiling, phases
+        return tuple.__new__(TimedStep, fields)
 
     def totals(self, end: float) -> dict[str, float]:
         """Seconds by category from the start to `end`. More events may follow."""

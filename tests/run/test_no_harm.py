@@ -182,11 +182,11 @@ def handling(number, handler):
     ("place", "handler"),
     [
         ("Snapshots.of_step", forgets_its_arguments),
-        ("Snapshots._flatten.<locals>.visit", takes_itself_off),
+        ("leaves_of", takes_itself_off),
         ("Arguments.describe", functools.partial(forgets_its_arguments)),
         ("_can_mark", takes_itself_off),
         ("describe_results", forgets_its_arguments),
-        ("MemoryWatch.on_step_end", takes_itself_off),
+        ("MemoryProbe.on_step_end", takes_itself_off),
         ("_parts", forgets_its_arguments),
         ("_bytes", forgets_its_arguments),
     ],

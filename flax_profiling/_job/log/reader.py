@@ -77,7 +77,7 @@ class RunLog:
             return []
         # The first line is likely torn, which would send its whole block the slow way.
         first, _, rest = data.partition(b"\n")
-        return list(parse_lines([first + b"\n", rest]))
+        return parse_block(first) + parse_block(rest.removesuffix(b"\n"))
 
     def _path(self, stream: str, attempt: int) -> str:
         return layout.stream_path(self.folder_of(attempt), stream, attempt)
@@ -103,11 +103,12 @@ def run_folders(store: Store) -> list[str]:
     return [folder for _, folder in sorted(pair for pair in indexed if pair[0] is not None)]
 
 
-def read_records(store: Store, path: str) -> Iterator[Event]:
+def read_records(store: Store, path: str) -> list[Event]:
+    """Of a small file."""
     try:
-        yield from parse_lines(store.chunks(path))
+        return parse_block(b"".join(store.chunks(path)).removesuffix(b"\n"))
     except FileNotFoundError:
-        return
+        return []
 
 
 def read_from(
@@ -146,14 +147,6 @@ def rows_of(record: Event) -> list[tuple[int, dict[str, float]]]:
         ]
     except (KeyError, TypeError, ValueError, OverflowError):
         return []
-
-
-def parse_lines(chunks: Iterable[bytes]) -> Iterator[Event]:
-    rest = b""
-    for chunk in chunks:
-        lines, _, rest = (rest + chunk).rpartition(b"\n")
-        yield from parse_block(lines)
-    yield from parse_block(rest)
 
 
 def parse_block(lines: bytes) -> list[Event]:

@@ -9,7 +9,7 @@ class Repeats:
     def __init__(self) -> None:
         self._known: set[tuple[str, str]] = set()
         self._latest: dict[tuple[str, str], Event] = {}
-        self.have_changed = False
+        self._changed = False
 
     def sift(self, notes: list[Event], ended: bool) -> list[Event]:
         """Returns those that go into the notes now."""
@@ -18,7 +18,7 @@ class Repeats:
             identity = note.get("kind", ""), note.get("key", "")
             if note["type"] == "finding" and identity in self._known:
                 self._latest[identity] = note
-                self.have_changed = True
+                self._changed = True
             else:
                 first.append(note)
                 if note["type"] == "finding":
@@ -29,6 +29,6 @@ class Repeats:
         return first
 
     def take_changed(self) -> list[Event]:
-        """The latest record of every finding that repeated."""
-        self.have_changed = False
-        return list(self._latest.values())
+        """The latest record of every finding that repeated, unless none has since the last call."""
+        changed, self._changed = self._changed, False
+        return list(self._latest.values()) if changed else []

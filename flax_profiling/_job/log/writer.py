@@ -62,6 +62,8 @@ class LogWriter:
         self._last_event = now()
         self._ended = False
         self._hurried = False
+        # Whether a backlog may hold something.
+        self._has_queued = False
         self._writing_since: float | None = None
         self._failing = False
         self._failures = 0
@@ -125,34 +127,44 @@ class LogWriter:
             self._fail(describe(problem))
 
     def _write(self) -> None:
-        """Nearly every call is for one step, and each line that it runs then finds a cold cache."""
+        if self._write_lone_step():
+            return
         # Read first, so that all that came before `hurry` is written.
-        if hurried := self._hurried:
-            self._hurried = False
+        hurried, self._hurried = self._hurried, False
         self._encode()
-        self._writing_since, problem = time.monotonic(), None
-        for stream, backlog in self._backlogs.items():
-            if backlog.waiting:
-                problem = self._drain(stream) or problem
-        if self._repeats.have_changed:
-            self._write_repeats()
+        self._writing_since, self._has_queued = time.monotonic(), False
+        problems = [problem for stream in self._backlogs if (problem := self._drain(stream))]
+        self._write_repeats()
         self._writing_since = None
         if hurried:
             self._workspace.hurry()
-        if problem:
-            self._fail(describe(problem))
+        if problems:
+            self._has_queued = True
+            self._fail(describe(problems[0]))
             return
         self._failing = self._dropping = False
         if self._has_dropped:
             self._count_losses("more waited for the disk than is kept in memory", unwritten=False)
 
+    def _write_lone_step(self) -> bool:
+        """The usual reason to wake. The cache is cold by then, so each line that is run counts."""
+        events, backlog = self._events, self._backlogs["events"]
+        with self._encode_lock:
+            has_more = self._rows or self._notes or self._has_queued or len(events) != 1
+            if has_more or self._hurried or self.clock_watch.offset or events[0]["type"] != "step":
+                return False
+            self._last_event = events[0]["time"]
+            backlog.take_at_once(line := line_of(events.popleft()))
+        self._writing_since = time.monotonic()
+        problem = self._append("events", line)
+        self._writing_since = None
+        return not problem  # The long way tries again, and reports it.
+
     def _encode(self) -> None:
         with self._encode_lock:
             self._encode_events()
-            if self._notes or self._ended:
-                self._encode_notes(self._ended)
-            if self._rows:
-                rows = take_all(self._rows)
+            self._encode_notes(self._ended)
+            if rows := take_all(self._rows):
                 self._queue("metrics", metric_lines(rows), len(rows))
 
     def _encode_notes(self, ended: bool) -> None:
@@ -173,25 +185,30 @@ class LogWriter:
             lines += line_of({"type": "clock", "time": events[-1]["time"], "offset": offset})
         self._queue("events", lines, len(events))
         # An earlier attempt that is still alive stops when it sees the start.
-        if stepped or b'{"type":"start",' in lines:
+        if stepped or any(event["type"] == "start" for event in events):
             self.hurry()
 
     def _queue(self, stream: str, lines: bytes, records: int) -> None:
         if self._backlogs[stream].add(lines, len(lines), records):
             self._has_dropped = True
+        self._has_queued = True
 
     def _drain(self, stream: str) -> OSError | None:
-        backlog = self._backlogs[stream]
-        while backlog.waiting:
-            data = b"".join(backlog.take(_WRITE_BYTES))
-            try:
-                self._files.append(stream, data)
-            except OSError as error:
-                return error.with_traceback(None)
-            backlog.done()
-            if chapters := self._add_up(stream, data):
-                with contextlib.suppress(OSError):  # Readers step over a missing chapter.
-                    self._files.append(totals.stream_of(stream), chapters)
+        backlog, problem = self._backlogs[stream], None
+        while backlog.waiting and not problem:
+            problem = self._append(stream, b"".join(backlog.take(_WRITE_BYTES)))
+        return problem
+
+    def _append(self, stream: str, lines: bytes) -> OSError | None:
+        """They were taken from its backlog, and stay there if the disk refuses them."""
+        try:
+            self._files.append(stream, lines)
+        except OSError as error:
+            return error.with_traceback(None)
+        self._backlogs[stream].done()
+        if chapters := self._add_up(stream, lines):
+            with contextlib.suppress(OSError):  # Readers step over a missing chapter.
+                self._files.append(totals.stream_of(stream), chapters)
         return None
 
     def _write_repeats(self) -> None:

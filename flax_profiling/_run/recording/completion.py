@@ -1,18 +1,20 @@
-"""Notes when the device finishes each step, without making the training thread wait."""
+"""Notes when the device finishes or fails each step, without making the training thread wait."""
 
 import itertools
 import operator
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 
-from flax_profiling._common.signals import pass_on_interrupt
+from flax_profiling._common.errors import describe
+from flax_profiling._common.signals import ignoring_errors, pass_on_interrupt
 from flax_profiling._common.uninterrupted import uninterrupted
 from flax_profiling._common.worker import spawn
+from flax_profiling._run.recording.findings import Findings
 from flax_profiling._run.values.arrays import on_its_device
 
 # How many steps are checked for metrics that finish before the state does.
@@ -42,7 +44,8 @@ class Completions:
         return self._submitted - self._finished
 
     def submit(self, item: Any, arrays: list[jax.Array]) -> None:
-        if self._submitted == self._finished and all_ready(arrays):
+        is_idle = self._submitted == self._finished
+        if is_idle and all_ready(arrays[-1:]) and self._rest_is_ready(arrays):
             # Waking the thread would cost more than a very short step.
             self._finish(item)
         else:
@@ -67,23 +70,25 @@ class Completions:
                 item.set()
                 continue
             try:
-                self._wait(arrays)
+                # Each wait hands over the GIL, and one program's results are ready together.
+                wait_for(arrays[-1:])
+                if not self._rest_is_ready(arrays):
+                    wait_for(arrays)
             except Exception as error:
                 self._on_error(item, error)
             self._finish(item)
             self._finished += 1
             del entry, item, arrays
 
-    def _wait(self, arrays: list[jax.Array]) -> None:
-        # Each wait hands over the GIL, and one program's results are ready together.
-        wait_for(arrays[-1:])
-        count, now = len(arrays), time.perf_counter()
-        if count == 1 or (count == self._together and now < self._together_until):
-            return
-        if all_ready(arrays[:-1]):
-            self._together, self._together_until = count, now + _TRUSTED_SECONDS
-        else:
-            wait_for(arrays)
+    def _rest_is_ready(self, arrays: list[jax.Array]) -> bool:
+        """Whether the others are ready, given that the last one is."""
+        if (count := len(arrays)) <= 1:
+            return True
+        if count == self._together and time.perf_counter() < self._together_until:
+            return True
+        if is_ready := all_ready(arrays[:-1]):
+            self._together, self._together_until = count, time.perf_counter() + _TRUSTED_SECONDS
+        return is_ready
 
 
 def all_ready(arrays: list[Any]) -> bool:
@@ -101,6 +106,47 @@ def wait_for(arrays: list[jax.Array]) -> None:
         except Exception:
             if not array.is_deleted():
                 raise
+
+
+def error_in(values: Iterable[Any]) -> Exception | None:
+    """What the device raised while it computed any of them."""
+    try:
+        wait_for([value for value in values if isinstance(value, jax.Array)])
+    except jax.errors.JaxRuntimeError as error:
+        return error.with_traceback(None)  # Its frames would keep the arrays alive.
+    return None
+
+
+class DeviceFailure:
+    """A step that failed on the device raises nothing until a result is read. For any thread."""
+
+    def __init__(self, findings: Findings) -> None:
+        self.error: Exception | None = None
+        self._findings = findings
+        self._lock = threading.Lock()
+        self._step = -1
+
+    def add(self, step: int, error: Exception) -> None:
+        with self._lock:
+            if step <= self._step:
+                return
+            self.error, self._step = self.error or error, step
+        message = f"A step failed on the device: {describe(error).rstrip('.')}."
+        advice = "JAX raises this error where its results are next read."
+        self._findings.report("step_failed", message, advice, step=step)
+
+    def add_success(self, step: int, values: Iterable[Any]) -> None:
+        """A failure spreads to all that uses its results, so a later result shows a recovery."""
+        with self._lock:
+            if step > self._step and any(isinstance(value, jax.Array) for value in values):
+                self.error = None
+
+    def check_state(self, step: int, state: Any) -> None:
+        """For a loop whose metrics do not come from the device. It waits for nothing."""
+        with ignoring_errors():  # A state that is no pytree.
+            leaves = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
+            if error := error_in(leaf for leaf in leaves if all_ready([leaf])):
+                self.add(step, error)
 
 
 class StateMarker:

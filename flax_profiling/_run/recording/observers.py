@@ -67,12 +67,6 @@ class Observers:
         else:
             self._quick.append(serve)
 
-    def derive(self, event: Event) -> dict[str, float]:
-        derived: dict[str, float] = {}
-        for derive in reversed(self.derivers):
-            derived.update(derive(event) or ())
-        return derived
-
     def deliver(self, events: Sequence[Event]) -> None:
         with self._lock:
             if self._is_early:

@@ -16,7 +16,7 @@ from flax_profiling._job.timeline import Timeline
 from flax_profiling._job.totals import Totals
 from flax_profiling._run.callback import RunInfo
 from flax_profiling._run.environment import shutdown_seconds
-from flax_profiling._run.recording.failures import DeviceFailure
+from flax_profiling._run.recording.completion import DeviceFailure
 from flax_profiling._run.recording.findings import Findings
 from flax_profiling._run.recording.observers import Observers
 from flax_profiling._run.values.media.writer import MediaWriter
@@ -25,8 +25,8 @@ from flax_profiling._run.values.scalars import to_rows
 from flax_profiling._run.values.snapshot import Snapshot, Snapshots
 from flax_profiling._storage.workspace import Workspace
 
-# A larger batch keeps its arrays alive for so long that reading falls further behind.
-_BATCH_VALUES = 1000
+# The arrays of a larger batch leave the cache, and set off garbage collections.
+_BATCH_VALUES = 500
 _MAX_BACKLOG_VALUES = 200_000
 
 
@@ -106,6 +106,8 @@ class Recorder:
             for event, snapshot in batch:
                 if snapshot is not None:
                     finished += self._with_metrics(event, snapshot)
+                    # Freeing the arrays costs least while they are in the cache.
+                    snapshot.values.clear()
                     continue
                 if event["type"] in ("span_begin", "span_end", "step_shares"):
                     self._timeline.add(event)
@@ -135,7 +137,7 @@ class Recorder:
         if seconds * updates > self.longest_step:
             self.longest_step = seconds * updates
         metrics = ReadOnly(scalars)
-        # Nobody has the event yet. The user's own value of a key stays.
+        # Nobody has the event yet. Of two values for a key, the first stays.
         dict.setdefault(metrics, STEP_TIME, seconds)
         dict.setdefault(metrics, STEP_INTERVAL, interval)
         event = ReadOnly(
@@ -146,8 +148,9 @@ class Recorder:
             phases=phases,
             metrics=metrics,
         )
-        for key, value in self.observers.derive(event).items():
-            dict.setdefault(metrics, key, value)
+        for derived in [derive(event) for derive in self.observers.derivers]:
+            for key, value in derived.items() if derived else ():
+                dict.setdefault(metrics, key, value)
         return [*_earlier_updates(event, rows), event] if rows else [event]
 
     def _log_failed(self, message: str, dropped: int) -> None:

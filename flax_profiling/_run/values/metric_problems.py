@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from flax_profiling._common.errors import describe
 from flax_profiling._run.recording.findings import Findings
 from flax_profiling._run.values.arrays import MAX_ELEMENTS
 
@@ -16,6 +17,9 @@ class Problems:
         message = f"The metric {key!r} {problem}, so it is left out."
         advice = advice or "Report a real number, or an array of them."
         self._findings.report("bad_metric", message, advice, key=key, **details)
+
+    def unreadable(self, key: str, error: Exception) -> None:
+        self.reject(key or "(all)", f"cannot be read ({describe(error)})")
 
     def no_number(self, key: str, value: Any) -> None:
         kind = "None" if value is None else f"a {type(value).__name__}"

@@ -10,11 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from flax_profiling._common.errors import describe
-from flax_profiling._run.recording.failures import error_in
+from flax_profiling._run.recording.completion import error_in
 from flax_profiling._run.values import arrays
 from flax_profiling._run.values.metric_problems import Problems
-from flax_profiling._run.values.snapshot import Deferred, Snapshot, join
+from flax_profiling._run.values.snapshot import Deferred, Snapshot, is_accumulator, leaves_of
 
 LookAgain = Callable[[str, bool], None]
 _FLOAT32 = {((), np.dtype(np.float32))}
@@ -73,13 +72,9 @@ class _Rows:
     def put(self, key: str, value: Any, like: Mapping[Any, jax.Array]) -> None:
         """`like` has, by shape, the arrays that `value` was computed from."""
         try:
-            if callable(getattr(value, "compute", None)):
-                value = _compute(value)
-            if isinstance(value, list | tuple):
-                value = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-            if isinstance(value, Mapping):
-                for name, child in value.items():
-                    self.put(join(key, name), child, like)
+            if is_accumulator(value):
+                for name, leaf in leaves_of(key, _compute(value), self._problems, depth=1):
+                    self.put(name, leaf, like)
             elif problem := arrays.problem_of(value):
                 self._problems.reject(key or "loss", *problem)
             elif getattr(value, "size", 1) == 1:
@@ -87,20 +82,18 @@ class _Rows:
             else:
                 self._put_array(key or "loss", value, like.get(value.shape, value))
         except Exception as error:
-            self._problems.reject(key or "(all)", f"cannot be read as numbers ({describe(error)})")
+            self._problems.unreadable(key, error)
 
     def put_deferred(self, part: Deferred, leaves: list[Any]) -> None:
+        like = {leaf.shape: leaf for leaf in leaves if isinstance(leaf, jax.Array)}
         try:
             if part.structure is None:
                 self._put_nonfinite(part.key, jax.device_get(leaves))
                 return
-            accumulator = jax.tree.unflatten(part.structure, jax.device_get(leaves))
+            with _on_host():
+                self.put(part.key, jax.tree.unflatten(part.structure, jax.device_get(leaves)), like)
         except Exception as error:
-            self._problems.reject(part.key or "(all)", f"cannot be read ({describe(error)})")
-            return
-        with _on_host():
-            like = {leaf.shape: leaf for leaf in leaves if isinstance(leaf, jax.Array)}
-            self.put(part.key, accumulator, like)
+            self._problems.unreadable(part.key, error)
 
     def _put_array(self, key: str, value: Any, like: Any) -> None:
         if value.dtype.kind not in "biufV":

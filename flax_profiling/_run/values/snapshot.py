@@ -2,17 +2,17 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from flax_profiling._common.errors import describe
 from flax_profiling._common.redact import redact_values
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._common.text import encodable
 from flax_profiling._run.values import arrays
+from flax_profiling._run.values.arrays import arrangement
 from flax_profiling._run.values.media.values import Media, kind_of
 from flax_profiling._run.values.metric_problems import Problems
 
@@ -105,55 +105,62 @@ class Snapshots:
             keys.extend(f"{key}#{index}" for index in range(len(parts)))
             values.extend(parts)
 
-        def visit(key: str, value: Any, depth: int, in_tree: bool) -> None:
-            if isinstance(value, _NUMBERS):
-                key = key or "loss"
-                if problem := arrays.problem_of(value):
-                    self._problems.reject(key, *problem)
-                elif _may_be_large(value) and (axes := arrays.arrangement(value, updates)).is_large:
-                    self._problems.too_large(key, value.shape)
-                    defer(key, None, arrays.nonfinite_parts(value, axes.updates_axis))
-                else:
-                    values.append(_frozen(value))
-                    keys.append(key)
-            elif isinstance(value, Media):
-                self._take_media(step, key or kind_of(value), value)
-            elif callable(getattr(value, "compute", None)):
-                leaves, structure = jax.tree.flatten(value)
-                if problem := next(filter(None, map(arrays.problem_of, leaves)), None):
-                    self._problems.reject(key or "(all)", *problem)
-                else:
-                    defer(key, structure, list(map(_frozen, leaves)))
-            elif depth < _MAX_DEPTH and (children := _children(value)) is not None:
-                in_tree = in_tree or not isinstance(value, Mapping)
-                for name, child in children.items():
-                    # MaxText's steps return their tags inside {"scalar": ...}.
-                    inline = not key and name == "scalar" and isinstance(child, Mapping)
-                    name = key if inline or name is _SAME else join(key, name)
-                    guarded(name, child, depth + 1, in_tree)
-            elif value is None and (in_tree or not depth):
-                pass  # No metrics at all, or a layer with no such weight.
-            elif not (in_tree and callable(value)):  # A mapped module keeps its activations.
-                self._problems.no_number(key or "(all)", value)
-
-        def guarded(key: str, value: Any, depth: int, in_tree: bool) -> None:
+        for key, value in leaves_of("", metrics, self._problems):
             try:
-                visit(key, value, depth, in_tree)
+                if isinstance(value, _NUMBERS):
+                    key = key or "loss"
+                    if problem := arrays.problem_of(value):
+                        self._problems.reject(key, *problem)
+                    elif _may_be_large(value) and (axes := arrangement(value, updates)).is_large:
+                        self._problems.too_large(key, value.shape)
+                        defer(key, None, arrays.nonfinite_parts(value, axes.updates_axis))
+                    else:
+                        values.append(_frozen(value))
+                        keys.append(key)
+                elif isinstance(value, Media):
+                    self._take_media(step, key or kind_of(value), value)
+                else:
+                    parts, structure = jax.tree.flatten(value)
+                    if problem := next(filter(None, map(arrays.problem_of, parts)), None):
+                        self._problems.reject(key or "(all)", *problem)
+                    else:
+                        defer(key, structure, list(map(_frozen, parts)))
             except Exception as error:
                 pass_on_interrupt(error)
-                self._problems.reject(key or "(all)", f"cannot be read ({describe(error)})")
-
-        try:
-            guarded("", metrics, 0, False)
-        finally:
-            # The two functions refer to each other, and that cycle would keep the arrays.
-            guarded = None  # type: ignore[assignment]
+                self._problems.unreadable(key, error)
         if len(values) > MANY_METRICS:
             self._problems.too_many(len(values), MANY_METRICS)
         return Snapshot(tuple(keys), values, deferred)
 
 
-def join(prefix: str, name: object) -> str:
+def leaves_of(
+    key: str, value: Any, problems: Problems, depth: int = 0, in_tree: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """The numbers, arrays, media and accumulators in `value`, each with its key."""
+    try:
+        if isinstance(value, (*_NUMBERS, Media)) or is_accumulator(value):
+            yield key, value
+        elif depth < _MAX_DEPTH and (children := _children(value)) is not None:
+            in_tree = in_tree or not isinstance(value, Mapping)
+            for name, child in children.items():
+                # MaxText's steps return their tags inside {"scalar": ...}.
+                inline = not key and name == "scalar" and isinstance(child, Mapping)
+                name = key if inline or name is _SAME else _join(key, name)
+                yield from leaves_of(name, child, problems, depth + 1, in_tree)
+        elif value is None and (in_tree or not depth):
+            pass  # No metrics at all, or a layer with no such weight.
+        elif not (in_tree and callable(value)):  # A mapped module keeps its activations.
+            problems.no_number(key or "(all)", value)
+    except Exception as error:
+        pass_on_interrupt(error)
+        problems.unreadable(key, error)
+
+
+def is_accumulator(value: Any) -> bool:
+    return callable(getattr(value, "compute", None))
+
+
+def _join(prefix: str, name: object) -> str:
     text = encodable(str(name))
     if "://" in text:  # Named after a source of data. A step has no time to search every name.
         text = redact_values(text, ())

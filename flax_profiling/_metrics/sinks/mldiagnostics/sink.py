@@ -1,24 +1,29 @@
 """`MLDiagnosticsSink`: its options, and how a managed run is tied to ours."""
 
 import re
+import socket
 from collections.abc import Iterable, Sequence
 
+import jax
+
 from flax_profiling._common import checks
-from flax_profiling._common.errors import logger
+from flax_profiling._common.errors import describe, logger
+from flax_profiling._job.log.layout import Event
 from flax_profiling._job.log.lines import Row
 from flax_profiling._metrics.sinks.base import is_guest
 from flax_profiling._metrics.sinks.mldiagnostics import sdk
 from flax_profiling._metrics.sinks.mldiagnostics.entries import batches, metric_entries
 from flax_profiling._metrics.sinks.mldiagnostics.managed import ManagedRun, Report
-from flax_profiling._metrics.sinks.mldiagnostics.member import Member
 from flax_profiling._metrics.sinks.mldiagnostics.service import FOLDER, Options, Service
 from flax_profiling._metrics.sinks.tracker import TrackerSink
 from flax_profiling._run import environment
-from flax_profiling._run.callback import RunInfo
+from flax_profiling._run.callback import Builtin, RunInfo
 from flax_profiling._run.run import Run
 from flax_profiling._storage.address import in_bucket, resolve
-from flax_profiling._storage.backends import open_bucket
+from flax_profiling._storage.backends import live_workspace, open_bucket
 
+# The service calls no other port.
+ON_DEMAND_PORT = 9999
 _RETRY_SECONDS = 60.0
 _PROJECT = r"[a-z0-9][a-z0-9.:-]*"
 
@@ -70,7 +75,7 @@ class MLDiagnosticsSink(TrackerSink):
 
     def join_run(self, run: Run, info: RunInfo) -> None:
         self._sdk, on_demand = sdk.load(), self._options.on_demand_profiling
-        if any(isinstance(callback, Member) for callback in run.callbacks):
+        if any(isinstance(callback, _Member) for callback in run.callbacks):
             raise ValueError("A run takes one MLDiagnosticsSink, but got two. Remove one of them.")
         if self._options.region:
             self._sdk.gcp.validate_region(self._options.region)
@@ -89,14 +94,14 @@ class MLDiagnosticsSink(TrackerSink):
 
         managed = self._managed_run(info, report)
         self._joined = info, managed
-        run.add_callback(Member(managed, on_demand))
+        run.add_callback(_Member(managed, on_demand))
         if on_demand and is_guest(info):
             managed.join()
 
     def open(self, info: RunInfo) -> None:
         super().open(info)
         joined, self._joined = self._joined, None
-        # Within a run, its `Member` ends the managed run.
+        # Within a run, its `_Member` ends the managed run.
         self._is_alone = joined is None or joined[0] is not info
         if joined and not self._is_alone:
             self._run = joined[1]
@@ -136,3 +141,66 @@ class MLDiagnosticsSink(TrackerSink):
     def __repr__(self) -> str:
         given = (f"{key}={value!r}" for key, value in vars(self._options).items() if value)
         return f"MLDiagnosticsSink({', '.join(given)})"
+
+
+class _Member(Builtin):
+    """Gives the managed run this process's captures and port, and its last phase.
+
+    It does not use the sink's thread, which may be stuck on metrics. Nor does it use the SDK's own
+    tracer, which calls the service from the training thread, swallows its failures, and gives two
+    processes on one host the same file.
+    """
+
+    def __init__(self, managed: ManagedRun, on_demand: bool) -> None:
+        self._managed = managed
+        self._listens = on_demand
+        self._said: set[str] = set()
+        # The service has no phase for a job that was preempted or interrupted.
+        self._phase = "FAILED"
+
+    def on_run_begin(self, run: Run) -> None:
+        try:
+            if self._listens:
+                # JAX raises nothing when the port is taken.
+                socket.create_server(("", ON_DEMAND_PORT)).close()
+                jax.profiler.start_server(ON_DEMAND_PORT)
+        except (OSError, ValueError, RuntimeError) as error:
+            self._listens = False
+            run.report_finding(
+                "capture_failed",
+                f"On-demand profiling cannot listen on port {ON_DEMAND_PORT}: {describe(error)}.",
+                advice="A host has room for one such server. ProfileCallback's windows still work.",
+                key="on demand",
+            )
+
+    def observe(self, run: Run, events: Sequence[Event]) -> None:
+        for event in events:
+            if event["type"] == "attempt_end" and event["status"] == "finished":
+                self._phase = "COMPLETED"
+            elif event["type"] == "capture":
+                line = self._register(run, event)
+                if run.info.process_index == 0 and line not in self._said:
+                    self._said.add(line)
+                    logger.warning("%s", line)
+
+    def on_run_closed(self, run: Run) -> None:
+        try:
+            self._managed.finish(self._phase, environment.shutdown_seconds())
+        finally:
+            if self._listens:
+                jax.profiler.stop_server()
+
+    def _register(self, run: Run, capture: Event) -> str:
+        """Returns where such captures go."""
+        workspace = live_workspace(run.info.directory, run.info.process_index)
+        if not all(path.endswith(".xplane.pb") for path in capture["files"]):
+            return "ML Diagnostics shows only xplane traces, so captures go to the job folder only."
+        if workspace is None or not self._managed.service.in_bucket:
+            return (
+                "ML Diagnostics reads traces from a bucket, so captures go to the job folder only. "
+                "Pass output_dir='gs://...' to see them in the console."
+            )
+        files = [workspace.local / path for path in capture["files"]]
+        times = capture["began"], capture["ended"]
+        self._managed.add_capture(workspace, capture["name"], *times, files)
+        return "One profiler serves both: captures go to the job folder and to ML Diagnostics."

@@ -128,7 +128,7 @@ class MediaWriter:
                 with jax.transfer_guard("allow"):
                     self._write(held)
             except Exception as error:
-                self._problems.reject(held.event["key"], f"cannot be read ({describe(error)})")
+                self._problems.unreadable(held.event["key"], error)
             with self._lock:
                 self._held_bytes -= held.size
 

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._metrics.sinks.mldiagnostics import member
+from flax_profiling._metrics.sinks.mldiagnostics import sink as sink_module
 from flax_profiling._run.run import internals_of
 from support import google_cloud, processes
 from support.google_cloud import PLACE
@@ -51,8 +51,8 @@ def listens(port):
 
 @pytest.fixture
 def port(monkeypatch):
-    monkeypatch.setattr(member, "ON_DEMAND_PORT", processes.free_port())
-    return member.ON_DEMAND_PORT
+    monkeypatch.setattr(sink_module, "ON_DEMAND_PORT", processes.free_port())
+    return sink_module.ON_DEMAND_PORT
 
 
 def test_a_local_job_sends_its_captures_to_the_storage_path(cloud, bucket, tmp_path, port):
