@@ -1,12 +1,13 @@
 """What every built-in callback together adds to a 30 ms asynchronous step with a 10 ms loader.
 
-    python benchmarks/async_step.py [--steps N] [--rounds N]
+    python benchmarks/async_step.py [--steps N] [--rounds N] [--without-health]
 
 The step sleeps in native code on JAX's CPU runtime, as the host would see an accelerator. It needs
 a C compiler, `cc`: a sleep in Python would compete with the callbacks for the GIL.
 
-Two more loops take turns with it. One leaves out `HealthCallback`, to show the advice's part. The
-other uses none of this library, to show what this machine charges for the saves and a log alone.
+A loop written by hand takes turns with it, to show what this machine charges for the same saves and
+a log alone. The callbacks should add at most 1.5 times the CPU time that it adds. A round takes
+about 90 s. `--without-health` adds a loop that leaves out `HealthCallback`, to show its part.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
-from harness import Variant, added, describe_machine, print_by_thread, thread_seconds
+from harness import Variant, added, describe_machine, print_by_thread, thread_seconds, timed
 
 import flax_profiling as fp
 
@@ -35,6 +36,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.sleepy_device import initial_state, interface_version, step_calling
 
 Function = Callable[..., Any]
+LIMIT = 1.5
+_WARM_UP_STEPS = 40
 
 
 def register_native_sleep(milliseconds: int = 30) -> str:
@@ -78,7 +81,8 @@ def by_hand(step: Function, batches: Function, evaluate: Function, folder: Path)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--without-health", action="store_true")
     options = parser.parse_args()
     logging.getLogger("flax_profiling").setLevel(logging.ERROR)
     steps, step = options.steps, step_calling(register_native_sleep())
@@ -94,9 +98,10 @@ def main() -> None:
         for number in range(steps):
             if number == steps // 2:
                 before = thread_seconds()
+            elif number == steps - 1:  # The last step brings the eval and the checkpoint.
+                halves.append(thread_seconds() - before)
             time.sleep(0.010)
             yield 0
-        halves.append(thread_seconds() - before)
 
     def bare(folder: Path) -> None:
         state = initial_state()
@@ -131,13 +136,21 @@ def main() -> None:
 
         return run
 
-    variants = {
+    def warm_up(variant: Variant) -> None:
+        nonlocal steps
+        steps = _WARM_UP_STEPS
+        timed(variant)
+        steps = options.steps
+
+    variants: dict[str, Variant] = {
         "every callback": with_callbacks,
-        "without HealthCallback": functools.partial(with_callbacks, advises=False),
         "by hand": functools.partial(by_hand, step, batches, evaluate),
     }
+    if options.without_health:
+        variants["without HealthCallback"] = functools.partial(with_callbacks, advises=False)
     print(describe_machine())
-    results = added(bare, {name: noting(name, v) for name, v in variants.items()}, options.rounds)
+    variants = {name: noting(name, variant) for name, variant in variants.items()}
+    results = added(bare, variants, options.rounds, warm_up)
     base = results.pop("bare")
     print(f"bare loop: {base.wall:.2f} s for {steps} steps")
     for name, (wall, cpu) in results.items():
@@ -146,8 +159,11 @@ def main() -> None:
         print(f"  opening and the trial save: {opening * 1e3:.0f} ms")
         print(f"  the eval, checkpoint and closing: {closing * 1e3:.0f} ms")
         print(f"  CPU time added, on all threads: {cpu / steps * 1e6:.0f} µs a step")
-    print("every callback by thread, in the second half of the last round:")
-    print_by_thread(by_thread["every callback"] - by_thread["bare"], steps - steps // 2)
+    ratio = results["every callback"].cpu / results["by hand"].cpu
+    print(f"every callback adds {ratio:.2f} times the CPU time by hand; the limit is {LIMIT}")
+    for name in ("every callback", "by hand"):
+        print(f"{name}, by thread, in the second half of the last round:")
+        print_by_thread(by_thread[name] - by_thread["bare"], steps - 1 - steps // 2)
 
 
 if __name__ == "__main__":

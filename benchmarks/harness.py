@@ -41,11 +41,16 @@ def timed(variant: Variant) -> Seconds:
         return Seconds(time.perf_counter() - wall, time.process_time() - cpu)
 
 
-def added(bare: Variant, variants: Mapping[str, Variant], rounds: int) -> dict[str, Seconds]:
+def added(
+    bare: Variant,
+    variants: Mapping[str, Variant],
+    rounds: int,
+    warm_up: Callable[[Variant], object] = timed,
+) -> dict[str, Seconds]:
     """The bare loop's median under "bare", and the median of what each variant adds to it."""
     everything = {"bare": bare, **variants}
     for variant in everything.values():
-        timed(variant)  # Imports and compiles.
+        warm_up(variant)  # Imports and compiles.
     samples: dict[str, list[Seconds]] = {name: [] for name in everything}
     for number in range(rounds):
         order = list(everything)[:: -1 if number % 2 else 1]

@@ -2,12 +2,15 @@
 
     python benchmarks/overhead.py [--steps N] [--rounds N]
 
+The library should add at most 1/15 of the wall time that tensorboardX adds.
 Keras and CLU join in when the `benchmark` extra is installed.
 """
 
 import argparse
+import contextlib
 import functools
 import importlib.util
+import io
 import itertools
 import logging
 import os
@@ -68,7 +71,8 @@ class Loops:
             yield from itertools.repeat(0, steps)
             used.update(thread_seconds() - before)
 
-        self.ours(folder, batches())
+        with contextlib.redirect_stdout(io.StringIO()):
+            self.ours(folder, batches())
         before = thread_seconds()
         for _ in range(5):
             self.loop()
@@ -146,7 +150,8 @@ def main() -> None:
     peers = [seconds for name, seconds in results.items() if name not in ("bare", OURS)]
     for index, clock in enumerate(("wall", "CPU")):
         share = results[OURS][index] / min(peer[index] for peer in peers)
-        print(f"{OURS} adds {share:.3f} of the cheapest peer's {clock} time")
+        inverse = f", or 1/{1 / share:.1f}," if share > 0 else ""
+        print(f"{OURS} adds {share:.3f}{inverse} of the cheapest peer's {clock} time")
     print("CPU time that it adds, by thread:")
     with tempfile.TemporaryDirectory() as folder:
         loops.print_profile(Path(folder))
