@@ -1,12 +1,18 @@
-"""What a sink is."""
+"""What a sink is, and what ours have in common."""
 
+import base64
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+import numpy as np
+
 from flax_profiling._common.errors import logger
+from flax_profiling._common.text import encodable
 from flax_profiling._job.log import layout
+from flax_profiling._job.log.layout import Event
 from flax_profiling._job.log.lines import Row
 from flax_profiling._run.callback import RunInfo
 from flax_profiling._storage.address import Location, resolve
@@ -69,6 +75,35 @@ class FileSink(BatchSink):
 
     def __hash__(self) -> int:
         return hash(repr(self))
+
+
+class Shown:
+    """Makes a finding into a text, so that a sink shows it as it does the user's."""
+
+    def __init__(self) -> None:
+        self._kinds: Counter[str] = Counter()
+        self._numbers: dict[tuple[str, str], int] = {}
+
+    def media_of(self, event: Event) -> Event | None:
+        if event["type"] != "finding":
+            return event if event["type"] == "media" else None
+        # Under one key, two findings of one step would replace each other.
+        kind = event["kind"]
+        if (kind, event["key"]) not in self._numbers:
+            self._kinds[kind] += 1
+        number = self._numbers.setdefault((kind, event["key"]), self._kinds[kind])
+        key = f"findings/{kind}" + (f"/{number}" if number > 1 else "")
+        text = f"{event['message']} {event['advice']}".rstrip()
+        return {**event, "kind": "text", "key": encodable(key), "text": encodable(text)}
+
+
+def png_of(image: Event) -> bytes:
+    return base64.b64decode(image["png"])
+
+
+def centres_of(histogram: Event) -> np.ndarray:
+    edges = np.array(histogram["edges"])
+    return (edges[:-1] + edges[1:]) / 2
 
 
 def is_guest(info: RunInfo) -> bool:

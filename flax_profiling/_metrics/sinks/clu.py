@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from flax_profiling._common import png
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.log.lines import Row
-from flax_profiling._metrics.sinks.media import centres_of, pixels_of
+from flax_profiling._metrics.sinks.base import centres_of, png_of
 from flax_profiling._metrics.sinks.tracker import TrackerSink, flat_config
 from flax_profiling._run.callback import RunInfo
 
@@ -52,7 +53,7 @@ class CluSink(TrackerSink):
             if media["kind"] == "text":
                 write(step, {key: media["text"]})
             elif media["kind"] == "image":
-                write(step, {key: pixels_of(media)[None, ..., :3]})
+                write(step, {key: png.decode(png_of(media))[None, ..., :3]})
             elif media["counts"]:
                 write(step, {key: _elements(media)}, num_buckets={key: len(media["counts"])})
             self._writer.flush()

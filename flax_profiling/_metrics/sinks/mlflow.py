@@ -16,9 +16,8 @@ from flax_profiling._common.redact import redact_text
 from flax_profiling._job.log import layout
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.log.lines import Row
-from flax_profiling._metrics.sinks.base import is_guest
+from flax_profiling._metrics.sinks.base import is_guest, png_of
 from flax_profiling._metrics.sinks.channel import OPEN_SECONDS
-from flax_profiling._metrics.sinks.media import png_of
 from flax_profiling._metrics.sinks.mlflow_names import Names, new_params
 from flax_profiling._metrics.sinks.mlflow_server import Server
 from flax_profiling._metrics.sinks.tracker import TrackerSink, digest, identity

@@ -13,8 +13,7 @@ from flax_profiling._common.text import encodable
 from flax_profiling._job.log import layout
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.log.lines import Row
-from flax_profiling._metrics.sinks.base import FileSink, local_path
-from flax_profiling._metrics.sinks.media import Shown, centres_of, png_of
+from flax_profiling._metrics.sinks.base import FileSink, Shown, centres_of, local_path, png_of
 from flax_profiling._run.callback import RunInfo
 from flax_profiling._run.run import Run
 from flax_profiling._storage.address import Location

@@ -11,8 +11,7 @@ from flax_profiling._job.log import layout
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.log.lines import Row
 from flax_profiling._job.log.reader import RunLog
-from flax_profiling._metrics.sinks.base import BatchSink
-from flax_profiling._metrics.sinks.media import Shown
+from flax_profiling._metrics.sinks.base import BatchSink, Shown
 from flax_profiling._run.callback import RunInfo
 from flax_profiling._storage.backends import live_workspace
 

@@ -14,8 +14,7 @@ from flax_profiling._common.extras import require
 from flax_profiling._job.log import layout
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.log.lines import Row
-from flax_profiling._metrics.sinks.base import is_guest
-from flax_profiling._metrics.sinks.media import png_of
+from flax_profiling._metrics.sinks.base import is_guest, png_of
 from flax_profiling._metrics.sinks.tracker import TrackerSink, identity
 from flax_profiling._run.callback import RunInfo
 from flax_profiling._run.environment import shutdown_seconds

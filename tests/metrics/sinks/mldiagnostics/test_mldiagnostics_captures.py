@@ -229,7 +229,10 @@ def test_two_processes_share_one_run_or_have_one_each(cloud, bucket):
 def use_the_sdks_public_api(folder):
     google_cloud.install()
     import google_cloud_mldiagnostics as sdk
+    from google.cloud.logging_v2 import client
 
+    # The client read its variable when the server that forked this process imported it.
+    client._USE_GRPC = False
     sdk.machinelearning_run("sdk", "sdk", {"a": 1}, folder, run_workload_id="w", **PLACE)
     sdk.metrics.record(sdk.metric_types.MetricType.LOSS, 1.0, step=1)
     profiler = sdk.xprof()

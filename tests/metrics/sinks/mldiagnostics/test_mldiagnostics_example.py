@@ -1,20 +1,20 @@
 """The example's managed-run commands, as MaxText's users type them."""
 
 import os
-import subprocess
+import runpy
 import sys
 
-import train
-from pyconfig import BASE_YML
 from support import google_cloud, processes
 from support.helpers import findings, summary
+from support.paths import ROOT
 from test_mldiagnostics_captures import CAPTURE, console_folder, files_in, registered
 
 pytest_plugins = ["support.gcs", "support.google_cloud"]
 
+EXAMPLE = ROOT / "examples/maxtext_like"
 COMMAND = (
     "run_name=demo model_name=gpt3-52k base_output_directory={bucket}/ dataset_type=synthetic "
-    "steps=22 profiler=xplane managed_profiler=True log_period=5"
+    "steps=22 profiler=xplane managed_profiler=True log_period=5 max_target_length=16"
 )
 
 
@@ -34,33 +34,35 @@ def assert_demo_arrived(cloud, bucket, group, count):
     assert b"s3cret" not in cloud.sent_bytes()
 
 
+def run_example(*arguments):
+    google_cloud.install()
+    sys.path.insert(0, str(EXAMPLE))
+    sys.argv = [str(EXAMPLE / "train.py"), str(EXAMPLE / "base.yml"), *arguments]
+    sys.argv.append(f"process_id={os.environ['TEST_PROCESS_INDEX']}")
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def example(cloud, bucket, *more, count=1):
+    """What the processes printed."""
+    arguments = [*COMMAND.format(bucket=bucket.url).split(), *more]
+    options = {"count": count, "env": cloud.env | {"HF_TOKEN": "env-s3cret-0123"}}
+    with processes.Processes(run_example, *arguments, initialize=False, **options) as job:
+        codes, output = job.wait(), "".join(map(job.output, range(count)))
+    assert codes == [0] * count, output
+    return output
+
+
 def test_with_a_group(cloud, bucket):
-    arguments = [*COMMAND.format(bucket=bucket.url).split(), "managed_profiler_run_group=group"]
-    assert train.main([str(BASE_YML), *arguments]) == 0
+    example(cloud, bucket, "managed_profiler_run_group=group")
     assert_demo_arrived(cloud, bucket, "group", 1)
 
 
-def test_without_a_group_on_two_processes_of_one_host(cloud, bucket, tmp_path):
-    command = [sys.executable, google_cloud.__file__, train.__file__, str(BASE_YML)]
-    command += COMMAND.format(bucket=bucket.url).split()
-    command += ["upload_all_profiler_results=True", "num_processes=2", "max_target_length=16"]
-    command += [f"coordinator_address=127.0.0.1:{processes.free_port()}"]
+def test_without_a_group_on_two_processes_of_one_host(cloud, bucket):
+    more = ["upload_all_profiler_results=True", "num_processes=2"]
+    more += [f"coordinator_address=127.0.0.1:{processes.free_port()}"]
     # Synthetic data reads no path, but the config carries it.
-    command += ["dataset_path=https://me:s3cret@example.com/data"]
-    env = os.environ | cloud.env | {"HF_TOKEN": "env-s3cret-0123"}
-    env.pop("PYTHONDONTWRITEBYTECODE", None)
-    log = tmp_path / "output"
-    with log.open("ab") as output:
-        children = [
-            subprocess.Popen([*command, f"process_id={i}"], env=env, stdout=output, stderr=output)
-            for i in range(2)
-        ]
-    try:
-        assert [child.wait(240) for child in children] == [0, 0], log.read_text()
-    finally:
-        for child in children:
-            child.kill()
-            child.wait()
+    more += ["dataset_path=https://me:s3cret@example.com/data"]
+    output = example(cloud, bucket, *more, count=2)
     assert_demo_arrived(cloud, bucket, "demo", 2)
-    assert log.read_text().count("One profiler serves both") == 1
-    assert "Traceback" not in log.read_text()
+    assert output.count("One profiler serves both") == 1
+    assert "Traceback" not in output
