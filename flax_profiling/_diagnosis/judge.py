@@ -98,8 +98,8 @@ def _stored_facts(log: RunLog, attempt: int) -> Iterator[Event]:
             for earlier in range(step.step - step.updates + 1, step.step):
                 yield {"type": "log", "step": earlier, "time": 0, "metrics": metrics[earlier]}
             times = {"seconds": step.seconds, "interval_seconds": step.interval}
-            event = {**event, **times, "data_wait_seconds": step.phases[0], "phases": step.phases}
-            event["metrics"] = metrics[step.step]
+            event = {**event, **times, "data_wait_seconds": step.phases[0]}
+            event |= {"phase_seconds": step.phases, "metrics": metrics[step.step]}
         yield event
         if event["type"] in ("start", "step"):
             yield from probed.pop(event["step"], ())

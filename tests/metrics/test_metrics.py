@@ -317,3 +317,33 @@ def test_secrets_are_in_no_stored_byte_and_the_rest_is_in_tensorboard(tmp_path, 
     [events] = (path for path in files if "tfevents" in path.name)
     assert b'      "tokenizer_path": "<b>spm</b>.model"' in events.read_bytes()
     assert b'"num_memory_tokens": 16' in events.read_bytes()
+
+
+def test_nested_metrics_keep_their_keys_when_the_nesting_changes(tmp_path):
+    one, two = jnp.float32(1), jnp.float32(2)
+    forms = [{"a": {"x": one}, "b": {"y": two}}, {"a": {"x": one, "y": two}, "b": {}}]
+    forms += [{"a": {"y": two, "x": one}, "b": {}}, {"a": one, "b": {"y": two}}, two]
+    batches = [form for form in range(len(forms)) for _ in range(4)]
+    result = fit(tmp_path, step_fn=lambda state, form: (state, forms[form]), batches=batches)
+    rows = fp.load_job(result.directory).metrics()
+    own = [{k: v for k, v in row.items() if not k.startswith(("step", "perf/"))} for row in rows]
+    expected = [{"a/x": 1, "b/y": 2}, {"a/x": 1, "a/y": 2}, {"a/x": 1, "a/y": 2}]
+    expected += [{"a": 1, "b/y": 2}, {"loss": 2}]
+    assert own == [expected[form] for form in batches]
+
+
+def test_two_metrics_callbacks_share_their_rates(tmp_path):
+    first, second = ListSink(), ListSink()
+    tokens = fp.MetricsCallback(sinks=[first], tokens_per_step=8, peak_flops_per_device=1e15)
+    flops = fp.MetricsCallback(sinks=[second], flops_per_step=1e3)
+    fit(tmp_path, tokens, flops, max_steps=2)
+    assert first.rows == second.rows
+    assert {"perf/per_device_tokens_per_sec", "perf/mfu"} <= first.series.keys()
+
+
+def test_goodput_and_media_need_no_thread_in_a_run_of_scalars(tmp_path):
+    before, names = set(threading.enumerate()), []
+    look = At(2, lambda run: names.extend(t.name for t in set(threading.enumerate()) - before))
+    fit(tmp_path, fp.MetricsCallback(), fp.GoodputCallback(), look, max_steps=2)
+    assert "flax_profiling.recorder" in names
+    assert not [name for name in names if "observer" in name or "media" in name]

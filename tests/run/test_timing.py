@@ -6,13 +6,15 @@ The truth is what the device's sleeps really took, so a busy machine changes bot
 import statistics
 import threading
 import time
+from pathlib import Path
 
 import jax
 import pytest
 
 import flax_profiling as fp
+from flax_profiling._job.timeline import timed_steps
 from support import sleepy_device
-from support.helpers import fit, summary
+from support.helpers import fit, strict_json_lines, summary
 from support.sleepy_device import initial_state, sleepy_step
 
 
@@ -96,3 +98,18 @@ def test_a_slow_loader_is_data_wait_only_while_the_device_is_idle(tmp_path, slep
     idle = sum(load - busy for load, busy in zip(loads, device, strict=False))
     assert share == pytest.approx(idle / (idle + sum(device)), abs=0.05)
     assert share == pytest.approx(0.75, abs=0.1)
+
+
+def test_a_steps_event_has_the_phases_that_a_reader_of_the_log_finds(tmp_path):
+    seen = []
+
+    class Watcher(fp.Callback):
+        def observe(self, run, events):
+            seen.extend(event for event in events if event["type"] == "step")
+
+    result = fit(tmp_path, Watcher(), fp.EvalCallback(lambda _: None, every=2), max_steps=5)
+    stored = timed_steps(strict_json_lines(Path(result.directory, "job-0/events-0001.jsonl")))
+    assert len(seen) == 5
+    for event, step in zip(seen, stored, strict=True):
+        assert event["phase_seconds"] == pytest.approx(step.phases)
+        assert sum(event["phase_seconds"]) == pytest.approx(event["interval_seconds"])

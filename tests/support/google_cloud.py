@@ -7,8 +7,7 @@ They show what the SDK sends, not what Google accepts. In a test:
 
 Or say `pytest_plugins = ["support.google_cloud"]` and take the `cloud` fixture.
 
-A subprocess gets `cloud.env` and calls `install()` first, or runs as
-`python google_cloud.py SCRIPT ARGUMENTS...`.
+A subprocess gets `cloud.env` and calls `install()` first.
 
 Tests import this module before pytest loads it as a plugin, hence PYTEST_DONT_REWRITE.
 """
@@ -17,8 +16,6 @@ import contextlib
 import json
 import os
 import re
-import runpy
-import sys
 import threading
 import time
 import urllib.request
@@ -304,10 +301,3 @@ def cloud(monkeypatch):
     monkeypatch.setenv("HOSTNAME", "host-1")
     with stand_ins() as cloud:
         yield cloud
-
-
-if __name__ == "__main__":
-    install()
-    del sys.argv[0]
-    sys.path.insert(0, os.path.dirname(sys.argv[0]))
-    runpy.run_path(sys.argv[0], run_name="__main__")

@@ -32,7 +32,8 @@ class Step(StepDone):
     seconds: float
     interval_seconds: float
     data_wait_seconds: float
-    phases: tuple[float, float, float, float, float]
+    # In the order of `timeline.PHASES`.
+    phase_seconds: tuple[float, float, float, float, float]
     metrics: dict[str, float]
 
 

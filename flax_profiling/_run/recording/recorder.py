@@ -145,7 +145,7 @@ class Recorder:
             seconds=seconds,
             interval_seconds=interval,
             data_wait_seconds=phases[0],
-            phases=phases,
+            phase_seconds=phases,
             metrics=metrics,
         )
         for derived in [derive(event) for derive in self.observers.derivers]:

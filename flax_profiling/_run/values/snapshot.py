@@ -60,14 +60,11 @@ class Snapshots:
 
     def of_step(self, step: int, metrics: Any, updates: int) -> tuple[Snapshot, list[jax.Array]]:
         """The snapshot, and the arrays in it."""
-        shape = None
-        if type(metrics) is dict:
-            values = list(metrics.values())
-            shape = (*metrics, *map(type, values))
-            if shape == self._plain:
-                at = self._array_at
-                ready = values if len(at) == len(values) else [values[i] for i in at]
-                return Snapshot(self._plain_keys, values), ready
+        given, shape = _in_dicts(metrics)
+        if shape == self._plain:
+            at = self._array_at
+            ready = given if len(at) == len(given) else [given[i] for i in at]
+            return Snapshot(self._plain_keys, given), ready
         self._donated.update((key, array.is_deleted()) for key, array in self._watched.items())
         self._watched.clear()
         snapshot = self._flatten(step, metrics, updates)
@@ -79,7 +76,7 @@ class Snapshots:
                 self._watched[keys[index]] = values[index]
             if donated is not False:
                 values[index] = _try_to_copy(values[index])
-        as_given = shape is not None and list(map(id, metrics.values())) == list(map(id, values))
+        as_given = list(map(id, given)) == list(map(id, values))
         self._plain, self._plain_keys = shape if as_given else None, keys
         return snapshot, [values[index] for index in self._array_at]
 
@@ -131,6 +128,18 @@ class Snapshots:
         if len(values) > MANY_METRICS:
             self._problems.too_many(len(values), MANY_METRICS)
         return Snapshot(tuple(keys), values, deferred)
+
+
+def _in_dicts(metrics: Any, depth: int = 0) -> tuple[list[Any], tuple[Any, ...]]:
+    """The values in nested dicts, and their keys and types. Most steps need no other look."""
+    if type(metrics) is not dict or depth == _MAX_DEPTH:
+        return [metrics], (type(metrics),)
+    values = list(metrics.values())
+    kinds = tuple(map(type, values))
+    if dict in kinds:
+        parts, kinds = zip(*[_in_dicts(value, depth + 1) for value in values], strict=True)
+        values = [value for part in parts for value in part]
+    return values, (tuple(metrics), kinds)
 
 
 def leaves_of(
