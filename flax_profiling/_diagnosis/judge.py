@@ -99,7 +99,7 @@ def _stored_facts(log: RunLog, attempt: int) -> Iterator[Event]:
                 yield {"type": "log", "step": earlier, "time": 0, "metrics": metrics[earlier]}
             times = {"seconds": step.seconds, "interval_seconds": step.interval}
             event = {**event, **times, "data_wait_seconds": step.phases[0]}
-            event["metrics"] = metrics[step.step]
+            event |= {"phase_seconds": step.phases, "metrics": metrics[step.step]}
         yield event
         if event["type"] in ("start", "step"):
             yield from probed.pop(event["step"], ())

@@ -14,7 +14,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import flax_profiling as fp
-from support import processes
+from support import fork_server, processes
 from support.helpers import fit, summary, tensorboard_scalars, traced_steps, wait_until
 
 pytest_plugins = ["support.gcs"]
@@ -73,6 +73,7 @@ def train_until_killed(folder, attempt, halt_after):
 
 def test_a_job_killed_twice_ends_as_an_unbroken_one_does(tmp_path, request):
     request.addfinalizer((tmp_path / "over").touch)
+    fork_server.shared()  # Its start is no part of the job.
     job, seconds, began = tmp_path / "job", {}, time.time()
 
     def is_stored(step):

@@ -182,7 +182,7 @@ def handling(number, handler):
     ("place", "handler"),
     [
         ("Snapshots.of_step", forgets_its_arguments),
-        ("Snapshots._flatten.<locals>.visit", takes_itself_off),
+        ("leaves_of", takes_itself_off),
         ("Arguments.describe", functools.partial(forgets_its_arguments)),
         ("_can_mark", takes_itself_off),
         ("describe_results", forgets_its_arguments),

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import flax_profiling as fp
-from flax_profiling._metrics.sinks.mldiagnostics import member
+from flax_profiling._metrics.sinks.mldiagnostics import sink as sink_module
 from flax_profiling._run.run import internals_of
 from support import google_cloud, processes
 from support.google_cloud import PLACE
@@ -51,8 +51,8 @@ def listens(port):
 
 @pytest.fixture
 def port(monkeypatch):
-    monkeypatch.setattr(member, "ON_DEMAND_PORT", processes.free_port())
-    return member.ON_DEMAND_PORT
+    monkeypatch.setattr(sink_module, "ON_DEMAND_PORT", processes.free_port())
+    return sink_module.ON_DEMAND_PORT
 
 
 def test_a_local_job_sends_its_captures_to_the_storage_path(cloud, bucket, tmp_path, port):
@@ -229,7 +229,10 @@ def test_two_processes_share_one_run_or_have_one_each(cloud, bucket):
 def use_the_sdks_public_api(folder):
     google_cloud.install()
     import google_cloud_mldiagnostics as sdk
+    from google.cloud.logging_v2 import client
 
+    # The client read its variable when the server that forked this process imported it.
+    client._USE_GRPC = False
     sdk.machinelearning_run("sdk", "sdk", {"a": 1}, folder, run_workload_id="w", **PLACE)
     sdk.metrics.record(sdk.metric_types.MetricType.LOSS, 1.0, step=1)
     profiler = sdk.xprof()
