@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from flax_profiling._log.layout import FORMAT
+from flax_profiling._job.log.layout import FORMAT
 
 import flax_profiling as fp
 from support import fixture_job
