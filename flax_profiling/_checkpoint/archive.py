@@ -14,7 +14,8 @@ from flax_profiling._checkpoint.writer import Failed, Writer, on_all
 from flax_profiling._common.errors import describe
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._common.worker import spawn
-from flax_profiling._run.cluster.cluster import Cluster
+from flax_profiling._job.log import events
+from flax_profiling._run.internals import Internals
 
 _MAX_FAILURES = 5
 # A store that takes no small write for so long is down, and not just slow.
@@ -25,26 +26,16 @@ _ROUND_SECONDS = 1.0
 class Archive:
     """Between `wait` and the next `save`, `steps` and `failures` are the same on all processes."""
 
-    def __init__(
-        self,
-        folder: Folder,
-        cluster: Cluster,
-        report: Callable[..., None],
-        check_ownership: Callable[[], object],
-        on_saved: Callable[[int], object],
-    ) -> None:
-        self._folder = folder
-        self._cluster = cluster
+    def __init__(self, folder: Folder, engine: Internals, report: Callable[..., None]) -> None:
+        self._folder, self._engine, self._cluster = folder, engine, engine.cluster
         self._report = report
-        self._check_ownership = check_ownership
-        self._on_saved = on_saved
         self.url = folder.url
         # Those found at the start, then those saved. All but the last may have been pruned.
         self.steps: list[int] = []
         # In a row.
         self.failures = 0
         self._failure: OSError | None = None
-        self._overtaken: Exception | None = None
+        self.overtaken: Exception | None = None
         self._untidy = False
         self._writer: Writer | None = None
         self._abandoned = False
@@ -59,12 +50,8 @@ class Archive:
         return not (self._idle.is_set() or self._abandoned)
 
     @property
-    def is_overtaken(self) -> bool:
-        return self._overtaken is not None
-
-    @property
     def is_hopeless(self) -> bool:
-        return self.is_overtaken or self.failures >= _MAX_FAILURES
+        return self.overtaken is not None or self.failures >= _MAX_FAILURES
 
     @interrupts.never_disguised()
     def open(self) -> None:
@@ -113,12 +100,14 @@ class Archive:
             if not (idle or through_outage or self._cluster.index):
                 self._silent_since = self._silent_since or time.monotonic()
                 if not (self._asker and self._asker.is_alive()):
-                    self._asker = spawn("checkpoint_store", self._ask_store)
-            overtaken = self._overtaken and str(self._overtaken)
-            views = self._cluster.gather([idle, self._is_down(), overtaken])
+                    self._asker = spawn("checkpoint_store", self._write_ledger)
+            overtaken = self.overtaken and str(self.overtaken)
+            since = self._silent_since
+            is_down = since is not None and time.monotonic() - since > _SILENCE_SECONDS
+            views = self._cluster.gather([idle, is_down, overtaken])
             _, self._down, overtaken = views[0]
             if overtaken:
-                self._overtaken = self._overtaken or RuntimeError(overtaken)
+                self.overtaken = self.overtaken or RuntimeError(overtaken)
             if all(idle for idle, *_ in views):
                 return True
             if self._down and not through_outage:
@@ -126,7 +115,7 @@ class Archive:
 
     def raise_failure(self) -> None:
         """Raises unless the last save succeeded."""
-        if failure := self._overtaken or self._failure:
+        if failure := self.overtaken or self._failure:
             raise failure
 
     def abandon(self) -> None:
@@ -141,25 +130,18 @@ class Archive:
 
     def store_values(self) -> None:
         """For process 0, when a checkpoint has got its value. It returns at once."""
-
-        def store() -> None:
-            # If it fails, the next save stores them, or reports the store.
-            with contextlib.suppress(Exception):
-                self._own()
-                self._folder.ledger.write_values()
-
-        spawn("checkpoint_values", store)
+        spawn("checkpoint_values", self._write_ledger)
 
     def conclude(self, timeout: float) -> None:
         """For process 0. The last step's value may come after its save, and change the best."""
-        if self._idle.is_set() and not self.is_overtaken:
+        if self._idle.is_set() and not self.overtaken:
             spawn("checkpoint_values", self._prune).join(timeout)
 
     def _own(self) -> None:
         try:
-            self._check_ownership()
+            self._engine.check_ownership()
         except Exception as error:
-            self._overtaken = error
+            self.overtaken = error
             raise
 
     def _prepare(self, step: int) -> None:
@@ -178,7 +160,7 @@ class Archive:
         else:
             self.steps.append(step)
             self.failures, self._failure = 0, None
-            self._on_saved(step)
+            self._engine.emit(events.Checkpoint(type="checkpoint", step=step))
             if self._cluster.index == 0:
                 self._prune()
         finally:
@@ -188,7 +170,6 @@ class Archive:
     def _prune(self) -> None:
         with self._tidying():
             self._own()
-            self._folder.ledger.write_values()
             self._folder.prune()
 
     def _failed(self, step: int, error: Failed) -> None:
@@ -196,7 +177,7 @@ class Archive:
         self._failure.__cause__ = error.__cause__
         self._untidy = True
         self.failures += 1
-        if self._cluster.index == 0 and not (self._overtaken or self._abandoned):
+        if not (self.overtaken or self._abandoned):
             self._report(
                 "checkpoint_failed",
                 str(self._failure),
@@ -205,15 +186,12 @@ class Archive:
                 step=step,
             )
 
-    def _ask_store(self) -> None:
+    def _write_ledger(self) -> None:
+        """It also shows that the store answers. If it fails, the next save writes or reports."""
         with contextlib.suppress(Exception):
             self._own()
             self._folder.ledger.write()
             self._silent_since = None
-
-    def _is_down(self) -> bool:
-        since = self._silent_since
-        return since is not None and time.monotonic() - since > _SILENCE_SECONDS
 
     @contextlib.contextmanager
     def _tidying(self) -> Iterator[None]:
@@ -221,7 +199,7 @@ class Archive:
             yield
         except Exception as error:
             self._untidy = True
-            if error is not self._overtaken:
+            if error is not self.overtaken:
                 self._report(
                     "cleanup_failed",
                     f"Old checkpoints in {self.url} could not be removed: {describe(error)}.",

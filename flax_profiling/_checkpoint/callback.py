@@ -85,19 +85,11 @@ class CheckpointCallback(Builtin):
         self._run, info = run, run.info
         engine = self._engine = internals_of(run)
         # Process 0 alone decides what stays.
-        self._scores = Scores(
-            None if info.process_index else self.best, self.mode, run.report_finding
-        )
+        self._scores = Scores(None if info.process_index else self.best, self.mode, self._report)
         self._retention = Retention(self.keep, self.keep_every, self._scores)
         folder = Folder(info.directory, engine.workspace.store, info.attempt, self._retention)
-        self._recovery = Recovery(folder, engine.cluster, run.report_finding)
-        self._archive = Archive(
-            folder,
-            engine.cluster,
-            run.report_finding,
-            engine.check_ownership,
-            lambda step: engine.emit(events.Checkpoint(type="checkpoint", step=step)),
-        )
+        self._recovery = Recovery(folder, engine.cluster, self._report)
+        self._archive = Archive(folder, engine, self._report)
         self._archive.open()
         # The non-finite leaves that the job began with.
         self._allowed: finite.Flaws | None = None
@@ -184,7 +176,8 @@ class CheckpointCallback(Builtin):
                 engine.cursor.resume(bookmarks)
         found, noted = finite.flaws_in(looks), notes.get("nonfinite_from_start")
         guessed = {} if has_values or noted is not None else finite.infinities(found)
-        self._allowed = finite.merged(noted or {}, fresh, guessed)
+        # Of two for one leaf, "nan" sorts last and wins.
+        self._allowed = dict(sorted([*(noted or {}).items(), *fresh.items(), *guessed.items()]))
         if bad := finite.beyond(found, self._allowed, self.allow_nonfinite):
             older = archive.steps[-2] if archive.steps[1:] else 0
             way_back = f"Move it out of that folder, and the job goes on from step {older}."
@@ -264,7 +257,7 @@ class CheckpointCallback(Builtin):
     def _save_last(self) -> None:
         archive = self._archive
         archive.wait(through_outage=True)
-        if archive.is_overtaken:
+        if archive.overtaken:
             archive.raise_failure()
         if self._save():
             archive.wait(through_outage=True)

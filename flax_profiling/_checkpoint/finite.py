@@ -31,13 +31,6 @@ def has_values(template: Any) -> bool:
     return bool(tree) and not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in tree)
 
 
-def merged(*many: Flaws) -> Flaws:
-    result: Flaws = {}
-    for flaws in many:
-        result |= {name: flaw for name, flaw in flaws.items() if result.get(name) != NAN}
-    return result
-
-
 def infinities(flaws: Flaws) -> Flaws:
     """What to allow when the state that the job began with is not known."""
     return {name: flaw for name, flaw in flaws.items() if flaw == INF}

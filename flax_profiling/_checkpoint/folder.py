@@ -45,9 +45,8 @@ class Folder:
     def steps(self) -> list[int]:
         """Of the checkpoints that were finished, oldest first."""
         steps = checkpoints.whole_steps(self._store, self._names(), self.ledger.lasting)
-        self.ledger.lasting = self.ledger.lasting.intersection(steps) | self._retention.lasting(
-            steps
-        )
+        promised = self.ledger.lasting.intersection(steps)
+        self.ledger.lasting = promised | self._retention.lasting(steps)
         return steps
 
     def checked_notes(self, name: int | str) -> Notes | None:
@@ -107,7 +106,7 @@ class Folder:
             number = name.removesuffix(UNFINISHED)
             if name.startswith(PROBE):
                 self.path(name).rmtree()
-            elif STEP.fullmatch(number) and not self._is_whole(name):
+            elif STEP.fullmatch(number) and not checkpoints.is_whole(self._store, name):
                 ours = int(number) in self.ledger.steps
                 if ours or self.notes(name) is not None:
                     self.path(name).rmtree()
@@ -122,7 +121,7 @@ class Folder:
     def make_way(self, step: int) -> None:
         """Comes before the save of `step`, which would otherwise replace what is in its way."""
         names, unfinished = self._names(), self._unfinished(step)
-        if str(step) in names and self._is_whole(str(step)):
+        if str(step) in names and checkpoints.is_whole(self._store, str(step)):
             raise FileExistsError(f"{self.path(step)} holds a checkpoint, which is never replaced")
         if unfinished in names and step in self.ledger.steps:
             self.path(unfinished).rmtree()
@@ -133,6 +132,7 @@ class Folder:
         self.ledger.add(step)
 
     def prune(self) -> None:
+        self.ledger.write_values()
         for step in self._retention.surplus(self.steps(), self.ledger.steps, self.ledger.lasting):
             # The user may have put another checkpoint in the place of ours.
             if (found := self.notes(step)) is not None:
@@ -153,7 +153,7 @@ class Folder:
     def shows(self, name: str) -> bool:
         """Whether a checkpoint that process 0 has committed is there for this process."""
         if self._in_bucket:
-            return self._is_whole(name)
+            return checkpoints.is_whole(self._store, name)
         return _appears(Path(self.url, name, COMMITTED) if self.in_place else Path(self.url, name))
 
     def check_shared(self, cluster: Cluster) -> None:
@@ -192,9 +192,6 @@ class Folder:
 
     def _unfinished(self, step: int | str) -> str:
         return str(step) if self.in_place else f"{step}{UNFINISHED}"
-
-    def _is_whole(self, name: str) -> bool:
-        return checkpoints.is_whole(self._store, name)
 
 
 def _appears(path: Path) -> bool:

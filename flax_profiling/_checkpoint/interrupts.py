@@ -14,15 +14,8 @@ _NOTICE = b"\nFinishing the checkpoint first. Press Ctrl-C again to give it up.\
 def one_held_back(on_second: Callable[[], object], *, had_one: bool = False) -> Iterator[None]:
     """Raises the first KeyboardInterrupt when the block ends, and a second at once."""
     heard: list[KeyboardInterrupt] = []
-
-    def hear(interrupt: KeyboardInterrupt) -> None:
-        heard.append(interrupt)
-        if had_one or len(heard) > 1:
-            raise interrupt
-        _tell()
-
     try:
-        with _passed_to(hear) as listens:
+        with _listening(heard, holds_first=not had_one) as listens:
             if listens and had_one:
                 _tell()
             yield
@@ -38,13 +31,8 @@ def one_held_back(on_second: Callable[[], object], *, had_one: bool = False) -> 
 def never_disguised() -> Iterator[None]:
     """Orbax can turn a KeyboardInterrupt into an error that looks like a damaged checkpoint."""
     heard: list[KeyboardInterrupt] = []
-
-    def hear(interrupt: KeyboardInterrupt) -> None:
-        heard.append(interrupt)
-        raise interrupt
-
     try:
-        with _passed_to(hear):
+        with _listening(heard, holds_first=False):
             yield
     finally:
         if heard:
@@ -52,8 +40,8 @@ def never_disguised() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _passed_to(hear: Callable[[KeyboardInterrupt], None]) -> Iterator[bool]:
-    """Gives `hear` what the handler of SIGINT raises. Only the main thread can listen."""
+def _listening(heard: list[KeyboardInterrupt], holds_first: bool) -> Iterator[bool]:
+    """Adds what the handler of SIGINT raises to `heard`. Only the main thread can listen."""
     previous = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(previous):
         yield False
@@ -63,7 +51,10 @@ def _passed_to(hear: Callable[[KeyboardInterrupt], None]) -> Iterator[bool]:
         try:
             previous(number, frame)
         except KeyboardInterrupt as interrupt:
-            hear(interrupt)
+            heard.append(interrupt)
+            if len(heard) > 1 or not holds_first:
+                raise
+            _tell()
 
     signal.signal(signal.SIGINT, handle)
     try:

@@ -1,7 +1,5 @@
 """Proves, before the first step, that a checkpoint can be saved in a folder and read back."""
 
-import os
-
 import jax
 import numpy as np
 
@@ -27,8 +25,7 @@ _BUCKET_FIX = "A bucket needs the package gcsfs, and roles/storage.objectUser fo
 def prove(folder: Folder, name: str, cluster: Cluster) -> None:
     """A collective, which raises OSError on every process. The caller removes `name`."""
     try:
-        with leaves.unconstrained():
-            _save_and_read(folder, name, cluster)
+        _save_and_read(folder, name, cluster)
     except Exception as error:
         pass_on_interrupt(error)
         why = error if isinstance(error, Failed) else describe(error)
@@ -40,19 +37,18 @@ def prove(folder: Folder, name: str, cluster: Cluster) -> None:
         ) from error
 
 
+@leaves.unconstrained()
 def _save_and_read(folder: Folder, name: str, cluster: Cluster) -> None:
     path = folder.path(name)
-
-    def reach() -> int:
-        path.exists()
-        return int.from_bytes(os.urandom(3))
 
     def look() -> None:
         if not folder.shows(name):
             raise FileNotFoundError("Orbax wrote it somewhere else")
 
     # Orbax's barriers wait for ever for a process that has raised, so each first tries alone.
-    values = on_all(cluster, reach) + np.arange(jax.device_count(), dtype=np.int32)
+    on_all(cluster, path.exists)
+    # The name ends in random digits, so no other trial has these values.
+    values = int(name[-6:], 16) + np.arange(jax.device_count(), dtype=np.int32)
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("devices",))
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("devices"))
     state = {"probe": jax.make_array_from_callback(values.shape, sharding, values.__getitem__)}

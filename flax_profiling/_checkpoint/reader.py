@@ -1,8 +1,7 @@
 """Reads one checkpoint into a template, and tells damage from a state that does not fit."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,8 +15,6 @@ from flax_profiling._common.errors import logger
 from flax_profiling._job.log.checkpoints import MAXTEXT_STATE
 from flax_profiling._run.cluster.cluster import Cluster
 
-Result = TypeVar("Result")
-
 
 def read(
     path: Any, template: Any, notes: Notes, cluster: Cluster, item: str = STATE
@@ -30,11 +27,14 @@ def read(
     values = leaves.empty_arrays(template)
     # A Checkpointer would wait for ever at its barrier for a process that has raised.
     with leaves.unconstrained(), contextlib.closing(contents.handler()) as handler:
-        stored = _on_each(cluster, lambda: _stored_leaves(handler, path, item))
+        stored = on_all(cluster, lambda: _stored_leaves(handler, path, item))
         _check_match(path, leaves.by_name(tree), stored, notes, item)
         tree = leaves.with_scalars_on_mesh(tree, set(notes.get("on_mesh", ())))
-        found = _on_each(cluster, lambda: _values(handler, path, tree, stored, notes, item))
-        looks = _verified(found, notes, cluster)
+        found = on_all(cluster, lambda: _values(handler, path, tree, stored, notes, item))
+        rows = on_all(cluster, lambda: survey.measured(found, cluster))
+        looks, saved = survey.combined(found, rows, cluster), notes.get("leaf_checksums", {})
+        if wrong := [name for name in saved if looks[name].checksum != saved[name]]:
+            raise Damaged(f"the checksum is wrong for {leaves.listed(wrong)}")
         wanted, kinds = leaves.by_name(tree), notes.get("kinds", {})
         for name, like in wanted.items():
             # A leaf that must change its layout is copied, and the first copy must not stay.
@@ -42,13 +42,6 @@ def read(
             values[name] = leaves.revived(found.pop(name), kind, like)
     _warn_of_dtypes(path, wanted, values)
     return leaves.filled(template, values), looks
-
-
-def _on_each(cluster: Cluster, action: Callable[[], Result]) -> Result:
-    """This process's result. Raises Failed everywhere if `action` raised anywhere."""
-    results: list[Result] = []
-    on_all(cluster, lambda: results.append(action()))
-    return results[0]
 
 
 def _stored_leaves(handler: Any, path: Any, item: str) -> dict[str, Any]:
@@ -85,15 +78,6 @@ def _how(like: Any, stored: Any) -> Any:
     if sharding is None or leaves.is_host_local(like) or narrows:
         return ocp.RestoreArgs(restore_type=np.ndarray)
     return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
-
-
-def _verified(values: dict[str, Any], notes: Notes, cluster: Cluster) -> dict[str, survey.Look]:
-    rows = _on_each(cluster, lambda: survey.measured(values, cluster))
-    looks = survey.combined(values, rows, cluster)
-    saved = notes.get("leaf_checksums", {})
-    if wrong := [name for name, checksum in saved.items() if looks[name].checksum != checksum]:
-        raise Damaged(f"the checksum is wrong for {leaves.listed(wrong)}")
-    return looks
 
 
 def _check_match(

@@ -102,17 +102,16 @@ class Recovery:
                 f"The checkpoint {self._folder.path(step)} is damaged ({why}), and cannot be set "
                 f"aside: {error}. Move it out of that folder, and the job goes on from {resumed}."
             ) from error.__cause__
-        if self._cluster.index == 0:
-            self._report(
-                "checkpoint_damaged",
-                f"The checkpoint of step {step} is damaged: {why}. The job went back to step "
-                f"{resumed}.",
-                advice=f"It is kept as {aside}. Check the storage, and delete it when you like.",
-                key=str(step),
-                step=step,
-                resumed_from=resumed,
-                moved_to=aside,
-            )
+        self._report(
+            "checkpoint_damaged",
+            f"The checkpoint of step {step} is damaged: {why}. The job went back to step "
+            f"{resumed}.",
+            advice=f"It is kept as {aside}. Check the storage, and delete it when you like.",
+            key=str(step),
+            step=step,
+            resumed_from=resumed,
+            moved_to=aside,
+        )
 
     def _ask_first(self, step: int, action: Callable[[], Any]) -> Any:
         """Process 0 looks for all, so that they cannot disagree."""

@@ -166,7 +166,7 @@ class Writer:
 
 
 def on_all(cluster: Cluster, action: Callable[[], Any], *, only_first: bool = False) -> Any:
-    """Process 0's result of `action`. Raises Failed everywhere if it raised anywhere."""
+    """This process's result, or process 0's. Raises Failed everywhere if it raised anywhere."""
     result = cause = None
     try:
         if cluster.index == 0 or not only_first:
@@ -174,11 +174,11 @@ def on_all(cluster: Cluster, action: Callable[[], Any], *, only_first: bool = Fa
     except Exception as error:
         pass_on_interrupt(error.__cause__ or error)  # Orbax wraps what it catches.
         cause = error
-    views = cluster.gather([cause and describe(cause), result])
+    views = cluster.gather([cause and describe(cause), result if only_first else None])
     for index, (text, _) in enumerate(views):
         if text:
             raise Failed(_blamed(index, text, len(views))) from cause
-    return views[0][1]
+    return views[0][1] if only_first else result
 
 
 def _blamed(index: int, text: str, count: int) -> str:

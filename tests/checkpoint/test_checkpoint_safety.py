@@ -167,7 +167,8 @@ def test_an_overtaken_run_writes_and_prunes_nothing(tmp_path, monkeypatch, when)
             real = Folder.make_way
             monkeypatch.setattr(Folder, "make_way", lambda *a: (real(*a), overtake()))
         else:
-            saver._archive._on_saved = overtake
+            finish = writer.Writer.finish
+            monkeypatch.setattr(writer.Writer, "finish", lambda *a: (finish(*a), overtake()))
 
     saver = fp.CheckpointCallback(every=1, keep=1)
     with pytest.raises(RuntimeError, match="taken over by attempt 2"):
