@@ -4,6 +4,7 @@ import inspect
 import textwrap
 
 from flax_profiling._diagnosis.rules import RULES
+from flax_profiling._diagnosis.rules.elsewhere import REPORTED_ELSEWHERE
 
 HEAD = """\
 # Findings
@@ -24,9 +25,8 @@ over three times worse, which makes a new finding. Many have these keys too:
 [Health](health.md) and [Advice](advice.md) say how `HealthCallback` measures, and what it misses.
 """
 
-*judged, elsewhere = RULES
 print(HEAD)
-for kind in (kind for rule in judged for kind in rule.kinds):
+for kind in (kind for rule in RULES for kind in rule.kinds):
     print(f"## `{kind.name}`\n")
     for paragraph in inspect.cleandoc(kind.manual).split("\n\n"):
         print(textwrap.fill(paragraph, 105, break_on_hyphens=False), end="\n\n")
@@ -34,5 +34,5 @@ print(
     "## Findings of other parts\n\nThese need no `HealthCallback`. Each message says what to do.\n"
 )
 print("| Kind | What went wrong |\n|---|---|")
-for kind in elsewhere.kinds:
+for kind in REPORTED_ELSEWHERE:
     print(f"| `{kind.name}` | {kind.manual} |")

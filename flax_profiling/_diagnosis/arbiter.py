@@ -16,6 +16,8 @@ _CONTENTION_PERIOD_SECONDS = 300.0
 # Slow steps are worth a capture when so many fall within so many steps.
 _REPEATS = 3
 _REPEAT_STEPS = 200
+# How often the growing cost of a lasting problem is passed on, which may be to another process.
+_UPDATE_SECONDS = 10.0
 
 
 class Arbiter:
@@ -28,6 +30,9 @@ class Arbiter:
         self._context = context
         self._rules = rules
         self._words = {kind.name: kind.words for rule in rules for kind in rule.kinds}
+        self._told: set[tuple[str, str | None]] = set()
+        self._updates: dict[tuple[str, str], Finding] = {}
+        self._updated = 0.0
         self._held: list[tuple[float, Finding, object]] = []
         # For each kind, phase and process: the open finding's key, and its loss a step.
         self._open: dict[tuple[str, str, int], tuple[str, float]] = {}
@@ -41,6 +46,10 @@ class Arbiter:
 
     def add(self, finding: Finding, rule: object) -> None:
         """While the host is sampled, slow steps that it may explain wait for the result."""
+        if finding.once and not finding.ongoing:
+            if (finding.kind, finding.key) in self._told:
+                return
+            self._told.add((finding.kind, finding.key))
         if not finding.phase:
             self.verdicts.append(finding)
             return
@@ -51,7 +60,7 @@ class Arbiter:
         else:
             self._weigh(finding, rule)
 
-    def release(self) -> None:
+    def release(self, is_last: bool) -> None:
         context = self._context
         if self._held and not (
             context.is_sampling and context.now < self._held[0][0] + HOLD_SECONDS
@@ -59,10 +68,25 @@ class Arbiter:
             held, self._held = self._held, []
             for _, finding, rule in held:
                 self._weigh(finding, rule)
+        if self._updates and (is_last or context.now > self._updated + _UPDATE_SECONDS):
+            self._pass_on_updates()
 
     def _weigh(self, finding: Finding, rule: object) -> None:
-        if not any(other.explains(finding) for other in self._rules if other is not rule):
-            self.pass_on(finding._replace(process=self._context.options["process"]))
+        if any(other.explains(finding) for other in self._rules if other is not rule):
+            return
+        finding = finding._replace(process=self._context.options["process"])
+        if not finding.ongoing:
+            self._pass_on_updates()  # They belong to the findings before this one.
+            self.pass_on(finding)
+            return
+        earlier = self._updates.get(who := (finding.kind, finding.phase))
+        self._updates[who] = finding._replace(cost=finding.cost + (earlier.cost if earlier else 0))
+
+    def _pass_on_updates(self) -> None:
+        updates, self._updates, self._updated = self._updates, {}, self._context.now
+        for update in updates.values():
+            if update.cost > 0:
+                self.pass_on(update)
 
     def fold(self, finding: Finding) -> None:
         """Gives it the key of the one that it repeats, unless it is only the usual noise."""

@@ -39,6 +39,8 @@ class Finding(NamedTuple):
     # It is no repeat, but has lasted until `last_step` and cost so much more.
     ongoing: bool = False
     last_step: int = 0
+    # A later one of this kind and key is dropped, and not counted as a repeat.
+    once: bool = False
     # It is worth a capture.
     anomaly: bool = False
     # Only for time that the steps lost. Such findings are weighed against each other, and against

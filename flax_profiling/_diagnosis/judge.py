@@ -45,11 +45,13 @@ class Judge:
                     self._batch.append(step)
                     if step.done - self._batch[0].last_done >= _BATCH_SECONDS:
                         self._pass_on_steps()
-            elif kind in self._handlers or kind == "start":
+            elif kind in ("checkpoint", "restored", "start", "end") or kind in self._handlers:
                 self._pass_on_steps()
                 context.now = max(context.now, fact["time"])
                 if kind == "start":
                     context.start_step = context.step = fact["step"]
+                elif kind in ("checkpoint", "restored"):
+                    context.checkpoint = fact["step"]
             self._ask(kind, fact)
         return steps
 
@@ -67,7 +69,7 @@ class Judge:
                 where = handler.__qualname__
                 message = f"{where} failed, and training goes on: {describe(error)}."
                 self.arbiter.add(Finding("internal_error", message, BUG_ADVICE, key=where), None)
-        self.arbiter.release()
+        self.arbiter.release(is_last=kind == "end")
 
 
 def replay(log: RunLog, attempt: int, rules: Iterable[type[Rule]]) -> list[Finding]:

@@ -10,8 +10,6 @@ from flax_profiling._diagnosis.holdups import Holdups
 from flax_profiling._diagnosis.host_profile import Profile
 
 Findings = Iterator[Finding]
-# How often the growing cost of a lasting problem is passed on.
-UPDATE_SECONDS = 10.0
 # How long a finding may wait for the samples of the host that could explain it.
 HOLD_SECONDS = 3.0
 
@@ -24,6 +22,8 @@ class Context:
     now: float = 0.0
     start_step: int = 0
     step: int = 0
+    # The latest that was saved or restored.
+    checkpoint: int | None = None
     holdups: Holdups = field(default_factory=Holdups)
     # Whether the host is being sampled, what the last burst saw, and when.
     is_sampling: bool = False

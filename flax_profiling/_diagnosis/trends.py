@@ -39,11 +39,17 @@ class Growth:
 
     def __init__(self) -> None:
         self._levels: list[deque[Point]] = []
-        self._counts: list[int] = []
+        self._count = 0
         self.trend: Trend | None = None
 
     def add(self, point: Point) -> None:
-        self._keep(point, 0)
+        self._count, lower = self._count + 1, point
+        if self._count == 1 << len(self._levels):
+            self._levels.append(deque(maxlen=_POINTS))
+        for depth, level in enumerate(self._levels):
+            if self._count % (1 << depth) == 0:
+                level.append(lower)
+                lower = min(list(level)[-2:])
         steady = [list(level) for level in self._levels if _is_steady(list(level), point)]
         if not steady:
             self.trend = None
@@ -52,16 +58,6 @@ class Growth:
         first = min(longest[0], self.trend.first) if self.trend else longest[0]
         rate = (longest[-1].bytes - longest[0].bytes) / (longest[-1].time - longest[0].time)
         self.trend = Trend(first, point, rate)
-
-    def _keep(self, point: Point, depth: int) -> None:
-        if depth == len(self._levels):
-            self._levels.append(deque(maxlen=_POINTS))
-            self._counts.append(0)
-        level = self._levels[depth]
-        level.append(point)
-        self._counts[depth] += 1
-        if self._counts[depth] % 2 == 0:
-            self._keep(min(level[-2], point), depth + 1)
 
 
 def _is_steady(points: list[Point], now: Point) -> bool:

@@ -12,7 +12,7 @@ import pytest
 
 import flax_profiling as fp
 from flax_profiling._common import frames
-from flax_profiling._diagnosis.probes.garbage import Collector
+from flax_profiling._diagnosis.probes.holdups import Collector
 from flax_profiling._diagnosis.probes.host.burst import Burst, Target
 from flax_profiling._run import stacks
 from flax_profiling._run.recording.completion import all_ready

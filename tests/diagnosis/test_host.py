@@ -20,11 +20,11 @@ from flax import nnx
 
 import flax_profiling as fp
 from flax_profiling._diagnosis.host_profile import Doing, Place
-from flax_profiling._diagnosis.probes.garbage import Collector
+from flax_profiling._diagnosis.probes.holdups import Collector
 from flax_profiling._diagnosis.probes.host import probe, shares
 from flax_profiling._diagnosis.probes.host.burst import Burst, Look, Target
-from flax_profiling._diagnosis.probes.host.bytecode import instruction_at
 from flax_profiling._diagnosis.probes.host.doings import Places
+from flax_profiling._diagnosis.probes.source import instruction_at
 from flax_profiling._jax.live import Arrays
 from support.helpers import findings, fit, summary, wait_until
 from support.sleepy_device import initial_state, sleepy_step

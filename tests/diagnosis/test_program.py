@@ -237,7 +237,7 @@ def program_of(text):
 
 def waiting_in(capture, program):
     run = Facts([collective_bound.CollectiveBound]).stored("trace_summary", summary=capture)
-    run.stored("compiled", **probe._about(program), **probe._contents(program))
+    run.stored("compiled", **probe._about(program), **program.contents)
     return next(iter(run.fact("programs_read").end()), None)
 
 
@@ -248,7 +248,8 @@ ENTRY %main (a: bf16[2,8]) -> bf16[8,8] {
   %begin = (bf16[2,8]{1,0}, bf16[8,8]{1,0}) all-gather-start(%a), dimensions={0}
   ROOT %end = bf16[8,8]{1,0} all-gather-done(%begin), metadata={op_name="jit(step)/Net/up/dot"}
 }""")
-    assert program.collectives == [("begin", "all-gather", 128, 1, "Net/up", None)]
+    gather = {"kind": "all-gather", "bytes": 128, "count": 1, "module": "Net/up", "where": None}
+    assert program.collectives == [("begin", gather)]
 
     split = {"compute": 40, "collectives": 50, "copies": 0, "idle": 10}
     capture = {"split_us": split, "platform": "gpu", "devices": 4, "ops": [], "steps": [7]}

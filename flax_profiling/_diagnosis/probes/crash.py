@@ -6,7 +6,7 @@ import traceback
 from flax_profiling._common.errors import describe
 from flax_profiling._common.redact import redact_text
 from flax_profiling._diagnosis.live import Diagnosis
-from flax_profiling._diagnosis.probes.holders import live_arrays
+from flax_profiling._diagnosis.probes.holders import largest, live_arrays
 from flax_profiling._diagnosis.rules.crash import is_out_of_memory
 from flax_profiling._metrics.memory import read_memory
 from flax_profiling._run.callback import Builtin
@@ -32,5 +32,5 @@ class CrashProbe(Builtin):
                 traceback=redact_text("".join(traceback.format_exception(error)))[-20_000:],
                 memory=read_memory(),
                 out_of_memory=out_of_memory,
-                largest_arrays=live_arrays().largest(_LARGEST_ARRAYS) if out_of_memory else [],
+                largest_arrays=largest(live_arrays(), _LARGEST_ARRAYS) if out_of_memory else [],
             )

@@ -1,5 +1,6 @@
 """Finds what piles up: JAX's arrays by shape, and the user's containers by name."""
 
+import heapq
 import itertools
 import math
 import sys
@@ -20,30 +21,21 @@ _MAX_DEPTH = 4
 _MAX_MEMBERS = 50
 
 
-class Arrays(NamedTuple):
-    """Live arrays by type. Sizes are global, so a sharded array counts in full."""
-
-    counts: Counter[str]
-    sizes: Counter[str]
-
-    def since(self, earlier: "Arrays") -> "Arrays":
-        return Arrays(self.counts - earlier.counts, self.sizes - earlier.sizes)
-
-    def largest(self, count: int) -> list[dict[str, Any]]:
-        return [
-            {"type": name, "count": self.counts[name], "bytes": size}
-            for name, size in self.sizes.most_common(count)
-        ]
+def live_arrays() -> Counter[Any]:
+    """By dtype and shape. Shapes are global, so a sharded array counts in full."""
+    return Counter((array.dtype, array.shape) for array in jax.live_arrays())
 
 
-def live_arrays() -> Arrays:
-    found = Arrays(Counter(), Counter())
-    alike = Counter((array.dtype, array.shape) for array in jax.live_arrays())
-    for (dtype, shape), count in alike.items():
-        name = f"{dtype}{list(shape)}"
-        found.counts[name] += count
-        found.sizes[name] += count * math.prod(shape) * dtype.itemsize
-    return found
+def largest(arrays: Counter[Any], most: int) -> list[dict[str, Any]]:
+    found = (
+        {
+            "type": f"{dtype}{list(shape)}",
+            "count": n,
+            "bytes": n * math.prod(shape) * dtype.itemsize,
+        }
+        for (dtype, shape), n in arrays.items()
+    )
+    return heapq.nlargest(most, found, key=lambda each: each["bytes"])
 
 
 class Container(NamedTuple):

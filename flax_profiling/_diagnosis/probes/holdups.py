@@ -1,17 +1,79 @@
 """Gathers what held the training thread up: collections, the queue for a core, and its lines."""
 
 import contextlib
+import gc
+import sys
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any
 
 from flax_profiling._common.worker import take_all
-from flax_profiling._diagnosis.probes.garbage import Collector
+from flax_profiling._diagnosis.probes.source import installed_as, instruction_at, is_users
 from flax_profiling._run.stacks import place
 
 _LEAST_WAIT_SECONDS = 0.01
+# Shorter pauses are added up until they reach this, and share one record and one look.
+_GRAIN_SECONDS = 0.0005
+
+
+class Collector:
+    """Times the garbage collector, which no other thread can see. Made on the training thread."""
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
+        self._thread = threading.get_ident()
+        # Each pause's end, the seconds of all up to then, and the user's instruction that began it.
+        self._pauses: deque[tuple[float, float, tuple[CodeType, int] | None]] = deque(maxlen=8192)
+        self._recorded = self._taken = 0.0
+        # The seconds so far, and when the current collection began. Other threads read the pair.
+        self._state: tuple[float, float | None] = 0.0, None
+        gc.callbacks.append(self._on_collection)
+
+    def close(self) -> None:
+        if self._on_collection in gc.callbacks:
+            gc.callbacks.remove(self._on_collection)
+
+    def so_far(self) -> float:
+        total, began = self._state
+        return total if began is None else total + self._now() - began
+
+    def take(self) -> tuple[list[Any], list[Any]]:
+        """The new pauses, and the seconds that each of the user's lines has set off."""
+        new, pauses, sites = take_all(self._pauses), [], Counter[Any]()
+        if self._state[1] is not None:  # Finalisers let other threads run before it has ended.
+            new.append((self._now(), self.so_far(), None))
+        for end, total, site in new:
+            if (seconds := round(total - self._taken, 6)) > 0:
+                self._taken = total
+                pauses.append([round(end, 6), seconds])
+                sites[site] += seconds  # type: ignore[assignment]
+        triggers = []
+        for site, seconds in sites.items():
+            if site and (instruction := instruction_at(*site)):
+                how = "call" if instruction.callee[-1:] == ("collect",) else "objects"
+                in_library = how == "objects" and installed_as(instruction.line.file)
+                triggers.append([str(instruction.line), "library" if in_library else how, seconds])
+        return pauses, triggers
+
+    def _on_collection(self, phase: str, info: dict[str, Any]) -> None:
+        (total, began), now = self._state, self._now()
+        if phase == "start":
+            self._state = total, now
+            return
+        total += now - (began or now)
+        if total - self._recorded >= _GRAIN_SECONDS:
+            self._recorded = total
+            self._pauses.append((now, total, self._trigger()))
+        self._state = total, None
+
+    def _trigger(self) -> tuple[CodeType, int] | None:
+        frame: FrameType | None = sys._getframe() if threading.get_ident() == self._thread else None
+        while frame and not is_users(frame.f_code.co_filename):
+            frame = frame.f_back
+        return (frame.f_code, frame.f_lasti) if frame else None
 
 
 class HoldupProbe:

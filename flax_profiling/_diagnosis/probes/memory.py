@@ -4,8 +4,10 @@ import contextlib
 import math
 import re
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
@@ -34,12 +36,12 @@ _CGROUPS = (
 class MemoryProbe(Builtin):
     def __init__(self, run: Run, diagnosis: Diagnosis) -> None:
         self._run, self._diagnosis = run, diagnosis
-        self._host, self._device = HostGauge(), DeviceGauge()
+        self._host = HostGauge()
         self._steps = self._read_at_step = 0
         self._began = self._tracing_since = math.inf
         self._due = 0.0
         # Only the training thread can look at its variables. It does so twice for each question.
-        self._census: tuple[float, holders.Arrays, dict[int, holders.Container]] | None = None
+        self._census: tuple[float, Counter[Any], dict[int, holders.Container]] | None = None
         self._wants_census = self._has_answered = False
         self._censuses = 0
         diagnosis.after_steps.append(self._read)
@@ -66,7 +68,7 @@ class MemoryProbe(Builtin):
         self._began, self._read_at_step = min(self._began, now), step
         self._due = now + (0.2 if now - self._began < 10 else 0.9)
         questions = self._diagnosis.context.questions
-        used = {"host": self._host.used(now), "device": self._device.used(now)}
+        used = {"host": self._host.used(now), "device": _fullest_device().get(IN_USE)}
         if "memory" in questions:
             self._tell_room()
         self._diagnosis.tell("memory", step=step, **used)
@@ -75,26 +77,25 @@ class MemoryProbe(Builtin):
         self._wants_census = "memory" in questions and not self._has_answered
 
     def _tell_room(self) -> None:
-        self._diagnosis.tell("room", host=self._host.free(), device=self._device.free())
+        host = min([psutil.virtual_memory().available, *cgroup_room()])
+        stats = _fullest_device()
+        device = stats[LIMIT] - stats.get(IN_USE, 0) if LIMIT in stats else None
+        self._diagnosis.tell("room", host=host, device=device)
 
     def _take_census(self) -> None:
         self._wants_census, self._censuses = False, self._censuses + 1
-        found = {}
+        found: dict[str, Any] = {}
         if self._censuses <= _MAX_CENSUSES:
             old, now = self._census, self._run.now()
             arrays, containers = holders.live_arrays(), holders.containers(sys._getframe())
             if old is None:
                 self._census = now, arrays, containers
                 return
-            found = {"seconds": now - old[0], "arrays": arrays.since(old[1]).largest(3)}
+            found = {"seconds": now - old[0], "arrays": holders.largest(arrays - old[1], 3)}
             container, gained = holders.fastest_growing(old[2], containers)
             if container and gained > 0:
                 line = source.growing_line(container.name, container.file)
-                found |= {
-                    "container": container.name,
-                    "gained": gained,
-                    "where": line and str(line),
-                }
+                found.update(container=container.name, gained=gained, where=line and str(line))
         self._has_answered = True
         self._diagnosis.tell("holders", **found)
 
@@ -121,9 +122,6 @@ class HostGauge:
                 total += memory.rss - getattr(memory, "shared", 0)
         return total or None
 
-    def free(self) -> float:
-        return float(min([psutil.virtual_memory().available, *cgroup_room()]))
-
 
 def cgroup_room(root: Path = Path("/")) -> list[int]:
     """What is left under each limit of this process's container."""
@@ -141,21 +139,8 @@ def cgroup_room(root: Path = Path("/")) -> list[int]:
     return room
 
 
-class DeviceGauge:
-    """The fullest device. A CPU reports nothing: its arrays are in the host's memory."""
-
-    def __init__(self) -> None:
-        self._devices = jax.local_devices()
-        self._fullest: dict[str, float] = {}
-
-    def used(self, now: float) -> float | None:
-        try:
-            stats = [read_device(device) for device in self._devices]
-        except RuntimeError:
-            return None
-        self._fullest = max(stats, key=lambda each: each.get(IN_USE, 0))
-        return self._fullest.get(IN_USE)
-
-    def free(self) -> float | None:
-        limit = self._fullest.get(LIMIT)
-        return None if limit is None else limit - self._fullest[IN_USE]
+def _fullest_device() -> dict[str, float]:
+    """A CPU reports nothing: its arrays are in the host's memory."""
+    with contextlib.suppress(RuntimeError):
+        return max(map(read_device, jax.local_devices()), key=lambda each: each.get(IN_USE, 0))
+    return {}

@@ -10,8 +10,9 @@ import numpy as np
 
 from flax_profiling._common.errors import logger
 from flax_profiling._common.signals import pass_on_interrupt
+from flax_profiling._common.text import listed
 from flax_profiling._diagnosis.live import Diagnosis
-from flax_profiling._diagnosis.rules.nonfinite import listed, matches
+from flax_profiling._diagnosis.rules.nonfinite import MAX_LISTED, matches
 from flax_profiling._job.log.layout import Event
 from flax_profiling._run.callback import Builtin, Step
 from flax_profiling._run.recording.completion import all_ready
@@ -68,16 +69,17 @@ class EarlyStop(Builtin):
         run.request_stop("nonfinite")
 
     def on_run_end(self, run: Run, error: BaseException | None) -> None:
-        self._warn_of_names()
+        self._warn_of(set(self._unmatched))
 
-    def _warn_of_names(self) -> None:
-        if self._steps and self._unmatched:
-            names, self._unmatched = sorted(self._unmatched), set()
+    def _warn_of(self, names: set[str]) -> None:
+        if self._steps and names:
+            self._unmatched -= names
             logger.warning(
                 "stop_on_nonfinite names %s, but no metric is called that, so its NaN would not "
                 "stop the job. The step's metrics are: %s.",
-                ", ".join(map(repr, names)),
-                listed([key for key in self._keys if not key.startswith("perf/")]) or "none",
+                ", ".join(map(repr, sorted(names))),
+                listed([key for key in self._keys if not key.startswith("perf/")], MAX_LISTED)
+                or "none",
             )
 
     def _watch(self, metrics: Any) -> None:
@@ -87,7 +89,7 @@ class EarlyStop(Builtin):
             self._watched_at = [
                 index
                 for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(metrics))
-                if self._stops(_key_of(path)) and _is_quick_to_read(leaf)
+                if _is_quick_to_read(leaf) and any(matches(n, _key_of(path)) for n in self._names)
             ]
         for index in self._watched_at:
             self._waiting.append(value := leaves[index])
@@ -112,29 +114,18 @@ class EarlyStop(Builtin):
             self._steps_to_skip = _STEPS_AT_ONCE - 1
         return True
 
-    def _stops(self, key: str) -> bool:
-        return any(matches(name, key) for name in self._names)
-
     def observe(self, run: Run, events: Sequence[Event]) -> None:
         for event in events if self._unmatched else ():
-            if event["type"] == "finding" and event["kind"] == "bad_metric" and "shape" in event:
-                # A large array is stored only when it is not finite.
-                self._unmatched = {n for n in self._unmatched if not matches(n, event["key"])}
-            if event["type"] == "finding" and event["kind"] == "step_failed":
-                self._unmatched = set()  # Its metrics are missing for that reason.
-            if event["type"] in ("step", "log"):
-                self._look_for_names(event)
-
-    def _look_for_names(self, event: Event) -> None:
-        keys = tuple(event["metrics"])
-        self._unmatched = {n for n in self._unmatched if not any(matches(n, k) for k in keys)}
-        if event["type"] == "step":
-            self._keys = keys
-            self._steps += 1
-            # An eval's metrics may be a long way off.
-            if self._steps >= _PATIENCE_STEPS and not all(map(_is_eval, self._unmatched)):
-                self._unmatched = {name for name in self._unmatched if not _is_eval(name)}
-                self._warn_of_names()
+            keys = event.get("metrics", ())
+            if event.get("kind") == "bad_metric" and "shape" in event:
+                keys = [event["key"]]  # A large array is stored only when it is not finite.
+            elif event.get("kind") == "step_failed":
+                keys = self._names  # Its metrics are missing for that reason.
+            self._unmatched = {n for n in self._unmatched if not any(matches(n, k) for k in keys)}
+            if event["type"] == "step":
+                self._keys, self._steps = tuple(keys), self._steps + 1
+                if self._steps == _PATIENCE_STEPS:  # An eval's metrics may be a long way off.
+                    self._warn_of({n for n in self._unmatched if not n.startswith("eval/")})
 
 
 def _key_of(path: Any) -> str:
@@ -146,7 +137,3 @@ def _is_quick_to_read(leaf: Any) -> bool:
         return False
     is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | float)
     return is_number and np.size(leaf) <= _MAX_EARLY_ELEMENTS
-
-
-def _is_eval(key: str) -> bool:
-    return key.startswith("eval/")

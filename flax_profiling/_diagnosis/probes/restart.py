@@ -9,8 +9,8 @@ from typing import Any
 
 from flax_profiling._common.errors import describe, logger
 from flax_profiling._common.worker import spawn
-from flax_profiling._diagnosis.first_wait import FirstWait, block_means
 from flax_profiling._diagnosis.live import Diagnosis
+from flax_profiling._diagnosis.rules.restart import block_means, first_wait
 from flax_profiling._job.log.reader import RunLog
 from flax_profiling._job.table import shorten
 from flax_profiling._job.timeline import Timeline
@@ -51,26 +51,18 @@ class RestartProbe(Builtin):
             means = block_means([step.interval for step in steps[1:]])
             now = {**describe_process(), "config": info.config, "max_steps": self._run.max_steps}
             changed = changes(old, now) if (old := log.manifest(number)) else []
+            # The job's very first batch had no skipping in it.
+            opening = itertools.islice(log.records("events", numbers[0]), 10_000)
             self._tell(
                 "earlier_attempt",
                 attempt=number,
                 interval=statistics.median(means) if means else None,
-                first_wait=_first_wait(log, numbers[0]),
+                first_wait=first_wait(opening)[0],
                 changes=changed[:100],
                 change_count=len(changed),
             )
         except Exception as error:
             logger.warning("This attempt is not compared with the last: %s", describe(error))
-
-
-def _first_wait(log: RunLog, attempt: int) -> float:
-    """The job's very first batch had no skipping in it."""
-    wait = FirstWait()
-    for event in itertools.islice(log.records("events", attempt), 10_000):
-        wait.add(event)
-        if wait.is_over:
-            break
-    return wait.seconds
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[dict[str, str]]:

@@ -4,6 +4,7 @@ import pkgutil
 
 from flax_profiling._diagnosis.finding import Kind
 from flax_profiling._diagnosis.rule import Rule
+from flax_profiling._diagnosis.rules.elsewhere import REPORTED_ELSEWHERE
 
 # Each fact goes to them in this order, which is also that of docs/findings.md.
 _NAMES = (
@@ -23,10 +24,10 @@ _NAMES = (
     "hang:Hang",
     "nonfinite:Nonfinite",
     "crash:Crash",
-    "elsewhere:Elsewhere",
 )
 RULES: list[type[Rule]] = [pkgutil.resolve_name(f"{__name__}.{name}") for name in _NAMES]
 KINDS = {kind.name: kind for rule in RULES for kind in rule.kinds}
+KINDS |= {kind.name: kind for kind in REPORTED_ELSEWHERE}
 
 
 def kind_of(name: str) -> Kind:

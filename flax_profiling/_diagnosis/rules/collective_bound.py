@@ -31,18 +31,18 @@ class CollectiveBound(Rule):
         super().__init__(context)
         self._programs: dict[str, Event] = {}
         self._captures: list[Json] = []
-        self._is_read = self._has_told = False
+        self._is_read = False
 
     def on_compiled(self, program: Event) -> None:
         self._programs[program["name"]] = program
 
     def on_programs_read(self, _: Event) -> Findings:
         self._is_read = True
-        while self._captures and not self._has_told:
+        while self._captures:
             yield from self._judge(self._captures.pop())
 
     def on_trace_summary(self, note: Event) -> Findings:
-        if "summary" in note and not self._has_told:
+        if "summary" in note:
             self._captures = [*self._captures[-2:], note["summary"]]
             yield from self.on_programs_read(note) if self._is_read else ()
 
@@ -54,7 +54,6 @@ class CollectiveBound(Rule):
             waited = self._waited_on_cpu(capture, [each for _, each in collectives])
         if not total or waited < _SHARE * total:
             return
-        self._has_told = True
         seconds = {op["name"]: op["total_us"] for op in capture["ops"]}
         # The part of a sum that is cut away had to be written first: half as much again.
         cut = 1.5 * sum(seconds.get(name, 0) for program in programs for name in program["cuts"])
@@ -75,6 +74,7 @@ class CollectiveBound(Rule):
             min(capture["steps"], default=UNDER_WAY),
             speedup=speedup if speedup >= _LEAST_SPEEDUP else 0.0,
             details={"where": where, "share": share, "collectives": largest},
+            once=True,
         )
 
     def _waited_on_cpu(self, capture: Json, collectives: list[Json]) -> float:

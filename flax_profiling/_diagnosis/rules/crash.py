@@ -31,7 +31,7 @@ class Crash(Rule):
         super().__init__(context)
         self._steps: deque[Event] = deque(maxlen=_LAST_STEPS)
         self._program: Json | None = None
-        self._device_was_full = self._said_so = False
+        self._device_was_full = False
 
     def on_step(self, event: Event) -> None:
         self._steps.append(event)
@@ -58,10 +58,10 @@ class Crash(Rule):
         yield Finding("crash", message, advice, fact["step"] + 1, "", details=details)
 
     def _explain_failed_step(self) -> Findings:
-        if self._device_was_full and self._program and not self._said_so:
-            self._said_so = True
+        if self._device_was_full and self._program:
             message = f"A step ran out of memory on the device. {_breakdown(self._program)}"
-            yield Finding("step_failed", message, _LESS_MEMORY, details={"program": self._program})
+            details = {"program": self._program}
+            yield Finding("step_failed", message, _LESS_MEMORY, details=details, once=True)
 
 
 def is_out_of_memory(error: BaseException | str) -> bool:

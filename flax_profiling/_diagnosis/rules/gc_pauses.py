@@ -79,11 +79,10 @@ class GcPauses(Wastes):
 
     def on_end(self, fact: Event) -> Findings:
         yield from self._check(_ENOUGH_SECONDS_AT_END)
-        yield from super().on_end(fact)
 
     def _check(self, enough: float) -> Findings:
-        found = self._cause() if self._seconds >= enough else None
-        yield from self._tell(*found) if found else self._end(lambda kind: True)
+        self._open = list(self._found()) if self._seconds >= enough else []
+        yield from self._open
 
     def _sum_up(self, steps: Sequence[Timed]) -> None:
         sums, between = self._sums, self.context.holdups.collecting
@@ -104,11 +103,10 @@ class GcPauses(Wastes):
         if sums.seconds > _MEMORY_SECONDS:
             self._sums = _Sums(*(value / 2 for value in dataclasses.astuple(sums)))
 
-    def _cause(self) -> tuple[Cause, bool] | None:
-        """Also says whether its gain is certain enough to tell."""
+    def _found(self) -> Findings:
         sums, profile = self._sums, self.context.profile
         if sums.paused_steps < _PAUSED_STEPS or not self._is_suspect:
-            return None
+            return
         share, is_certain = sums.exposed / sums.seconds, True
         if sums.clean_steps >= max(_CLEAN_STEPS, sums.steps / 10):
             left = sums.clean_seconds / sums.clean_steps * sums.steps / sums.seconds
@@ -116,11 +114,11 @@ class GcPauses(Wastes):
             left = profile.seconds_without(profile.collections) / profile.seconds
             is_certain = profile.is_certain
         else:
-            return None
+            return
         left = max(left, 1 - share, 0.01)
         # In the very shortest steps, it is our own records that set the collections off.
         if left * _GAIN > 1 or (1 - left) * sums.seconds < FLOOR_SECONDS * sums.steps:
-            return None
+            return
         message = f"Python's garbage collector stops the loop for {share:.0%} of the time"
         advice = (
             "Call gc.freeze() after the first step, so that collections scan less, and raise the "
@@ -134,4 +132,4 @@ class GcPauses(Wastes):
             elif how == "objects" and seconds > self._triggers.total() / 2:
                 where = line
                 message += f", mostly set off by the objects that {line} makes"
-        return Cause("gc_pauses", where, left, message, advice), is_certain
+        yield self._finding(Cause("gc_pauses", where, left, message, advice), is_certain)

@@ -43,7 +43,6 @@ class Hang(Rule):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._checkpoint: int | None = None
         self._open: Finding | None = None
         self._steps = 0
         self._shortest = float("inf")
@@ -66,15 +65,10 @@ class Hang(Rule):
         ):
             self._spans[name] = max(self._spans.get(name, 0.0), event["time"] - event["start"])
 
-    def on_checkpoint(self, event: Event) -> None:
-        self._checkpoint = event["step"]
-
-    on_restored = on_checkpoint
-
     def on_stuck(self, fact: Event) -> Findings:
         saved = "There is no checkpoint yet"
-        if self._checkpoint is not None:
-            saved = f"The last good checkpoint is of step {self._checkpoint}"
+        if self.context.checkpoint is not None:
+            saved = f"The last good checkpoint is of step {self.context.checkpoint}"
         ends = "The process ends now. " if self.context.options["on_hang"] == "exit" else ""
         details = {key: fact[key] for key in ("phase", "where", "stacks")}
         self._open = Finding(
@@ -86,7 +80,7 @@ class Hang(Rule):
             f"{fact['phase']} {fact['step']}",
             cost=fact["seconds"],
         )
-        yield self._open._replace(details=details | {"last_checkpoint": self._checkpoint})
+        yield self._open._replace(details=details | {"last_checkpoint": self.context.checkpoint})
 
     def on_unstuck(self, fact: Event) -> Findings:
         if self._open:

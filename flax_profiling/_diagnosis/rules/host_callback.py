@@ -16,11 +16,9 @@ class HostCallback(Rule):
             is_waste=True,
         ),
     )
-    _has_told = False
 
     def on_compiled(self, program: Event) -> Findings:
-        if program["callbacks"] and not self._has_told:
-            self._has_told = True
+        if program["callbacks"]:
             lines, counts = zip(*program["callbacks"], strict=True)
             times = "once" if sum(counts) == 1 else f"{sum(counts)} times"
             places = at(", ".join(filter(None, lines[:_MAX_NAMED])))
@@ -30,4 +28,5 @@ class HostCallback(Rule):
                 "waits for it.",
                 "Remove the jax.debug.print or callback, and return the values as metrics.",
                 details={"where": lines[0] or program["where"]},
+                once=True,
             )

@@ -1,12 +1,12 @@
 """Picks the causes in each profile of the host, and follows their cost while they last."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from flax_profiling._diagnosis.finding import Finding
 from flax_profiling._diagnosis.holdups import GARBAGE_COLLECTOR
 from flax_profiling._diagnosis.host_profile import Doing, Profile, by_line, seconds_of, steps_of
-from flax_profiling._diagnosis.rule import UPDATE_SECONDS, Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Context, Findings, Rule
 from flax_profiling._diagnosis.rules.host_sync import HOST_SYNC, Cause, read_in
 from flax_profiling._diagnosis.rules.host_work import (
     EAGER_OPS,
@@ -51,25 +51,18 @@ class Wastes(Rule):
         # Of the steps without a span: the first and the last, their number, and their time.
         self._first = self._last = self._count = 0
         self._seconds = 0.0
-        # By kind, each with the seconds up to which its cost is counted.
-        self._open: dict[str, tuple[Finding, float]] = {}
-        self._told: set[str] = set()
-
-    def on_end(self, _: Event) -> Findings:
-        yield from self._end(lambda kind: True)
+        self._open: list[Finding] = []
 
     def _add(self, steady: Sequence[Timed]) -> Findings:
         self._first, self._last = self._first or steady[0].step, steady[-1].step
         self._count += len(steady)
-        self._seconds += sum(step.host_seconds for step in steady)
-        for kind, (_, counted) in self._open.items():
-            if self._seconds > counted + UPDATE_SECONDS:
-                yield self._update(kind)
+        self._seconds += (seconds := sum(step.host_seconds for step in steady))
+        for finding in self._open:
+            yield finding.goes_on(self._last, seconds * (1 - finding.usual / finding.seconds))
 
-    def _tell(self, cause: Cause, is_certain: bool) -> Findings:
-        """A kind that is known only has its share of the time renewed."""
+    def _finding(self, cause: Cause, is_certain: bool) -> Finding:
         seconds = self._seconds / self._count
-        finding = Finding(
+        return Finding(
             cause.kind,
             cause.message,
             cause.advice,
@@ -78,26 +71,12 @@ class Wastes(Rule):
             cost=self._seconds * (1 - cause.left),
             speedup=1 / cause.left if is_certain else 0.0,
             last_step=self._last,
+            once=True,
             anomaly=cause.kind == "input_bound",
             phase="data" if cause.kind == "input_bound" else "between_steps",
             seconds=seconds,
             usual=seconds * cause.left,
         )
-        self._open[cause.kind] = finding, self._open.get(cause.kind, (None, self._seconds))[1]
-        if cause.kind not in self._told:
-            self._told.add(cause.kind)
-            yield finding
-
-    def _end(self, has_ended: Callable[[str], bool]) -> Findings:
-        for kind in list(filter(has_ended, self._open)):
-            yield self._update(kind)
-            del self._open[kind]
-
-    def _update(self, kind: str) -> Finding:
-        finding, counted = self._open[kind]
-        self._open[kind] = finding, self._seconds
-        lost = (self._seconds - counted) * (1 - finding.usual / finding.seconds)
-        return finding.goes_on(self._last, lost)
 
 
 class HostWastes(Wastes):
@@ -129,9 +108,8 @@ class HostWastes(Wastes):
             shares = _step_shares(profile) if causes else {"idle": 0, "waiting": 0}
             context.corrections.append({"step": self._last, **shares})
         context.profile, context.profiled_at, self._causes = profile, context.now, causes
-        yield from self._end(lambda kind: all(cause.kind != kind for cause in causes))
-        for cause in causes:
-            yield from self._tell(cause, profile.is_certain)
+        self._open = [self._finding(cause, profile.is_certain) for cause in causes]
+        yield from self._open
 
     def explains(self, finding: Finding) -> bool:
         profile, causes = self.context.profile, self._causes

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from flax_profiling._diagnosis.finding import Finding, Kind, step_time
-from flax_profiling._diagnosis.rule import HOLD_SECONDS, UPDATE_SECONDS, Context, Findings, Rule
+from flax_profiling._diagnosis.rule import HOLD_SECONDS, Context, Findings, Rule
 from flax_profiling._diagnosis.steps import Timed
 from flax_profiling._job.log.layout import Event
 
@@ -57,17 +57,10 @@ class InputBound(Rule):
         self._seconds = 0.0
         self._open: Finding | None = None
         self._long_wait = 0.0
-        self._cost = 0.0
-        self._updated = 0.0
-        self._step = 0
-
-    @property
-    def active(self) -> bool:
-        return self._open is not None
 
     def explains(self, finding: Finding) -> bool:
         is_stall = (finding.kind, finding.phase) == ("slow_step", "data")
-        return is_stall and self.active and finding.cost <= _WORSE * self._long_wait
+        return is_stall and bool(self._open) and finding.cost <= _WORSE * self._long_wait
 
     def on_steps(self, steps: Sequence[Timed]) -> Findings:
         for step in steps:
@@ -87,9 +80,8 @@ class InputBound(Rule):
 
     def on_steps_end(self, _: Event) -> None:
         long_enough = len(self._block) >= _BLOCK_STEPS / 2 and self._seconds >= _BLOCK_SECONDS / 4
-        if self._block and (long_enough or self.active):
+        if self._block and (long_enough or self._open):
             self._judge()
-        self._update_cost()
 
     def on_host(self, _: Event) -> Findings:
         return self._release()
@@ -114,22 +106,17 @@ class InputBound(Rule):
     def _judge(self) -> None:
         block, seconds = self._block, self._seconds
         self._block, self._seconds = [], 0.0
-        before, self._before = self._before, [] if self.active else block
+        before, self._before = self._before, [] if self._open else block
         waits = sorted(sample.data for sample in block)
         waited, steady = sum(waits), sum(waits[:-_STALLS])
         self._long_wait = max(waits[:-_STALLS], default=self._long_wait)
         if self._open and steady > _WORSE * len(block) * (self._open.seconds - self._open.usual):
-            self._update_cost()
             self._open = None
         # Once begun, it lasts until the share has halved.
-        share = _SHARE / 2 if self.active else _SHARE
+        share = _SHARE / 2 if self._open else _SHARE
         limit = max(share * (seconds - waited + steady), _FLOOR_SECONDS * (len(block) - _STALLS))
-        if self.active:
-            self._cost += waited
-            self._step = block[-1].step
-            if steady <= limit or block[-1].done - self._updated > UPDATE_SECONDS:
-                self._updated = block[-1].done
-                self._update_cost()
+        if self._open:
+            self._held.append(self._open.goes_on(block[-1].step, waited))
             if steady <= limit:
                 self._open = None
         elif steady > limit:
@@ -147,10 +134,5 @@ class InputBound(Rule):
         self._open = Finding(
             "input_bound", step=first, last_step=last, cost=waited, seconds=seconds, usual=usual
         )
-        self._updated, self._held_since = samples[-1].done, self.context.now
+        self._held_since = self.context.now
         self._held.append(self._open)
-
-    def _update_cost(self) -> None:
-        if self._open is not None and self._cost > 0:
-            self._held.append(self._open.goes_on(self._step, self._cost))
-        self._cost = 0.0

@@ -1,7 +1,7 @@
 """The step closes over a large array."""
 
 from flax_profiling._diagnosis.finding import Finding, Kind, at
-from flax_profiling._diagnosis.rule import Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Findings, Rule
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.table import byte_size
 
@@ -18,24 +18,18 @@ class LargeConstant(Rule):
         ),
     )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._told: set[str | None] = set()
-
     def on_compiled(self, program: Event) -> Findings:
         for constant in program["constants"]:
             where, size = constant["where"] or program["where"], constant["bytes"]
-            if where in self._told:
-                continue
-            self._told.add(where)
             cost = "It cannot be sharded, and a NumPy array is sent to the device in every call."
-            if constant["embedded"]:
+            if is_embedded := constant["embedded"]:
                 cost = "The program holds a second copy, and every compile works through it."
             yield Finding(
                 "large_constant",
                 f"{program['name']} closes over an array of {byte_size(size)}, "
                 f"{constant['array']}, which it reads{at(where)}. {cost}",
                 "Put it on the device once, and pass it to the step as an argument.",
-                details={"where": where}
-                | ({"expected_bytes": size} if constant["embedded"] else {}),
+                key=str(where),
+                details={"where": where} | ({"expected_bytes": size} if is_embedded else {}),
+                once=True,
             )

@@ -3,14 +3,13 @@
 import functools
 import math
 import re
-from collections.abc import Sequence
 
 from flax_profiling._common import text
 from flax_profiling._diagnosis.finding import Finding, Json, Kind, is_of_last_attempt
 from flax_profiling._diagnosis.rule import Context, Findings, Rule
 from flax_profiling._job.log.layout import Event
 
-_MAX_LISTED = 8
+MAX_LISTED = 8
 _MAX_TOLD = 5
 _INDICES = re.compile(r"(/\d+)+$")
 
@@ -36,37 +35,32 @@ class Nonfinite(Rule):
         self._stopped = False
         self._seen: set[str] = set()
         self._told = 0
-        self._checkpoint: int | None = None
-
-    def on_checkpoint(self, event: Event) -> None:
-        self._checkpoint = event["step"]
 
     def on_step(self, event: Event) -> Findings | None:
         is_fine = self._stopped or math.isfinite(sum(event["metrics"].values()))
         return None if is_fine else self._judge(event["step"], event["metrics"])
 
-    on_restored, on_log = on_checkpoint, on_step
+    on_log = on_step
 
     def _judge(self, step: int, metrics: dict[str, float]) -> Findings:
         bad = [key for key, value in metrics.items() if not math.isfinite(value)]
         if not bad:  # Only their sum overflowed.
             return
-        names, kinds = (
-            self.context.options[key] for key in ("stop_on_nonfinite", "nonfinite_kinds")
-        )
+        options = self.context.options
+        names, kinds = options["stop_on_nonfinite"], options["nonfinite_kinds"]
         watched = {key for key in bad if any(matches(name, key) for name in names)}
         fatal = {key for key in watched if ("nan" if math.isnan(metrics[key]) else "inf") in kinds}
         bad.sort(key=lambda key: (key not in fatal, key in self._seen))
         message = f"{bad[0]} is {metrics[bad[0]]} at step {step}"
         if bad[1:]:
-            message += f" (also not finite: {listed(bad[1:])})"
+            message += f" (also not finite: {text.listed(bad[1:], MAX_LISTED)})"
         if fatal:
             self._stopped = True
             message += ", so the job stops and saves no checkpoint from that step on."
             advice = "Check that step's batch, lower the learning rate, or clip the gradients."
-            if self._checkpoint is not None:
+            if (checkpoint := self.context.checkpoint) is not None:
                 advice += (
-                    f" A restart resumes from the checkpoint of step {self._checkpoint}, unless "
+                    f" A restart resumes from the checkpoint of step {checkpoint}, unless "
                     "a later one is still being written."
                 )
         else:
@@ -78,7 +72,7 @@ class Nonfinite(Rule):
             self._seen.update(bad)
             self._told += 1
         key = "stop" if fatal else str(self._told)
-        yield Finding("nonfinite", message, advice, step, key, details={"names": bad[:_MAX_LISTED]})
+        yield Finding("nonfinite", message, advice, step, key, details={"names": bad[:MAX_LISTED]})
 
 
 @functools.lru_cache(maxsize=8192)
@@ -89,7 +83,3 @@ def matches(name: str, key: str) -> bool:
         each == name or (each.endswith(f"/{name}") and not each.startswith("eval/"))
         for each in (key, _INDICES.sub("", key))
     )
-
-
-def listed(keys: Sequence[str]) -> str:
-    return text.listed(keys, _MAX_LISTED)

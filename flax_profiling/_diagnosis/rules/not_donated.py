@@ -16,11 +16,9 @@ class NotDonated(Rule):
             names the `jit`, and the size of that copy on one device.""",
         ),
     )
-    _has_told = False
 
     def on_copied_state(self, fact: Event) -> Findings:
-        if fact["process_bytes"] >= _LEAST_BYTES and not self._has_told:
-            self._has_told = True
+        if fact["process_bytes"] >= _LEAST_BYTES:
             each_device = " on each device" if fact["devices"] > 1 else ""
             yield Finding(
                 "not_donated",
@@ -29,4 +27,5 @@ class NotDonated(Rule):
                 "Name the state in donate_argnums of that jit, and do not read the old state "
                 "after the call.",
                 details={"where": fact["where"], "expected_bytes": fact["bytes"]},
+                once=True,
             )

@@ -17,11 +17,10 @@ class ReplicatedWork(Rule):
             is_waste=True,
         ),
     )
-    _has_told = False
 
     def on_copied_work(self, fact: Event) -> Findings:
-        if fact["flops"] / fact["devices"] >= _LEAST_FLOPS and not self._has_told:
-            self._has_told, copies = True, fact["copies"]
+        if fact["flops"] / fact["devices"] >= _LEAST_FLOPS:
+            copies = fact["copies"]
             who = f"All {copies}" if copies == fact["devices"] else f"Groups of {copies}"
             yield Finding(
                 "replicated_work",
@@ -30,4 +29,5 @@ class ReplicatedWork(Rule):
                 "Shard the batch's first axis over those devices, as with "
                 "jax.device_put(batch, NamedSharding(mesh, PartitionSpec(mesh.axis_names))).",
                 details={"where": fact["where"], "copies": copies},
+                once=True,
             )

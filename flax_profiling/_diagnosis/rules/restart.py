@@ -1,9 +1,10 @@
 """This attempt differs from the one before: in its settings, its first batch or its pace."""
 
+import itertools
 import statistics
+from collections.abc import Iterable
 
 from flax_profiling._diagnosis.finding import Finding, Kind, at, step_time
-from flax_profiling._diagnosis.first_wait import LEAST_STEPS, FirstWait, block_means
 from flax_profiling._diagnosis.rule import Context, Findings, Rule
 from flax_profiling._job.log.layout import Event
 
@@ -14,6 +15,8 @@ _TIMED_SECONDS = 30.0
 _SLOW_RESUME_SECONDS = 1.0
 _SLOW_RESUME_STEPS = 5
 _MAX_NAMED = 5
+_BLOCKS = 5
+_LEAST_STEPS = 15
 
 
 class Restart(Rule):
@@ -44,62 +47,62 @@ class Restart(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._earlier: Event | None = None
-        self._wait = FirstWait()
-        self._waited_at = ""
+        # The start and the spans up to the first step. Then that step's wait, and where it was.
+        self._opening: list[Event] = []
+        self._wait: tuple[float, str] | None = None
         self._timed: list[float] = []
         self._timed_seconds = 0.0
-        self._judged_start = self._judged_pace = self._has_timed_enough = False
+        self._pace_is_known = False
 
     def on_start(self, event: Event) -> None:
-        self._wait.add(event)
+        if self._wait is None:
+            self._opening.append(event)
 
     on_span_end = on_start
 
     def on_earlier_attempt(self, fact: Event) -> Findings:
         self._earlier = fact
-        yield from self._judge(self._has_timed_enough)
+        return self._judge()
 
     def on_step(self, event: Event) -> Findings | None:
-        if self._has_timed_enough:
+        if self._pace_is_known:
             return None
-        if self._wait.is_over:
-            self._timed.append(event["interval_seconds"])
-            self._timed_seconds += event["interval_seconds"] * event.get("updates", 1)
-        else:
-            self._wait.add(event)
-            place = self.context.holdups.place(*self._wait.period)
-            self._waited_at = place.partition(" (")[2].removesuffix(")")
+        if self._wait is None:
+            seconds, *period = first_wait([*self._opening, event])
+            place = self.context.holdups.place(*period)
+            self._wait = seconds, place.partition(" (")[2].removesuffix(")")
+            return self._judge()
+        self._timed.append(event["interval_seconds"])
+        self._timed_seconds += event["interval_seconds"] * event.get("updates", 1)
         is_long = self._timed_seconds >= _TIMED_SECONDS
-        self._has_timed_enough = is_long and len(self._timed) >= LEAST_STEPS
-        return self._judge(self._has_timed_enough) if self._earlier else None
+        self._pace_is_known = is_long and len(self._timed) >= _LEAST_STEPS
+        return self._judge() if self._pace_is_known else None
 
     def on_end(self, _: Event) -> Findings:
-        yield from self._judge(self._timed_seconds >= _LEAST_TIMED_SECONDS)
-        self._judged_start = self._judged_pace = True
+        self._pace_is_known = self._timed_seconds >= _LEAST_TIMED_SECONDS
+        return self._judge()
 
-    def _judge(self, pace_is_known: bool) -> Findings:
-        earlier, found = self._earlier, list[Finding]()
-        if earlier and self._wait.is_over and not self._judged_start:
-            self._judged_start = True
-            found += [*_config_changed(earlier), *self._slow_resume(earlier)]
-        if earlier and pace_is_known and not self._judged_pace:
-            self._judged_pace = True
-            found += self._slower(earlier)
-        return (finding._replace(step=self.context.start_step + 1) for finding in found)
+    def _judge(self) -> Findings:
+        if (earlier := self._earlier) and self._wait:
+            found = [*_config_changed(earlier), *self._slow_resume(earlier, *self._wait)]
+            found += self._slower(earlier) if self._pace_is_known else ()
+            yield from (
+                each._replace(step=self.context.start_step + 1, once=True) for each in found
+            )
 
-    def _slow_resume(self, earlier: Event) -> Findings:
-        seconds, first, start = self._wait.seconds, earlier["first_wait"], self.context.start_step
+    def _slow_resume(self, earlier: Event, seconds: float, where: str) -> Findings:
+        first, start = earlier["first_wait"], self.context.start_step
         least = max(_SLOW_RESUME_SECONDS, first, _SLOW_RESUME_STEPS * (earlier["interval"] or 0))
         if start and seconds - first >= least:
             yield Finding(
                 "slow_resume",
                 f"The first batch after the resume at step {start} took "
-                f"{step_time(seconds)}{at(self._waited_at)}, against {step_time(first)} when the "
+                f"{step_time(seconds)}{at(where)}, against {step_time(first)} when the "
                 "job began. Skipping the used batches takes longer with every restart.",
                 "Make the loader seek to its position without reading what it skips, or pass one "
                 "that has get_state and set_state.",
                 cost=seconds - first,
-                details={"where": self._waited_at or None, "seconds": seconds},
+                details={"where": where or None, "seconds": seconds},
             )
 
     def _slower(self, earlier: Event) -> Findings:
@@ -120,6 +123,29 @@ class Restart(Rule):
             speedup=now / before,
             details={"where": None, "seconds": now, "usual_seconds": before},
         )
+
+
+def block_means(intervals: list[float]) -> list[float]:
+    """Means count a stall in every few steps, and several of them show what was only a blip."""
+    if len(intervals) < _LEAST_STEPS:
+        return []
+    edges = [len(intervals) * block // _BLOCKS for block in range(_BLOCKS + 1)]
+    return [statistics.fmean(intervals[a:b]) for a, b in itertools.pairwise(edges)]
+
+
+def first_wait(events: Iterable[Event]) -> tuple[float, float, float]:
+    """The seconds from an attempt's start to its first batch, less any spans, and those times."""
+    start, spans = None, []
+    for event in events:
+        if event["type"] == "start":
+            start = event["time"]
+        elif event["type"] == "span_end" and "inside" not in event:
+            spans.append((event["start"], event["time"]))
+        elif event["type"] == "step" and start is not None:
+            end = event["time"] - min(event["before_us"][1:3]) / 1e6
+            spanned = sum(max(0.0, min(end, last) - max(start, first)) for first, last in spans)
+            return max(0.0, end - start - spanned), start, end
+    return 0.0, 0.0, 0.0
 
 
 def _config_changed(earlier: Event) -> Findings:

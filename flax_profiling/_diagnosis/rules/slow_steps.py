@@ -7,7 +7,7 @@ from statistics import median
 
 from flax_profiling._diagnosis.finding import Finding, Kind, step_time
 from flax_profiling._diagnosis.holdups import CORE_QUEUE, GARBAGE_COLLECTOR, HOST_CAUSES
-from flax_profiling._diagnosis.rule import UPDATE_SECONDS, Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Context, Findings, Rule
 from flax_profiling._diagnosis.rules import input_bound
 from flax_profiling._diagnosis.steps import DOING, PHASES, Timed
 from flax_profiling._job.log.layout import Event
@@ -134,7 +134,6 @@ class SlowSteps(Rule):
         self._score = 0
         self._slowdown: Finding | None = None
         self._cost = 0.0
-        self._updated = 0.0
         self._step = 0
 
     def on_span_end(self, event: Event) -> None:
@@ -156,6 +155,7 @@ class SlowSteps(Rule):
         return self._take()
 
     def _take(self) -> Findings:
+        self._update_cost()
         self.context.usual = self.baseline.usual
         self.context.undecided_from = self._streak[0].step if self._streak else None
         found, self._found = self._found, []
@@ -208,7 +208,6 @@ class SlowSteps(Rule):
         cost = sum(sample.total - baseline.best for sample in slow)
         self._update_cost()
         self._slowdown = found = self._report("slowdown", slow, cost, level, baseline.best)
-        self._updated = slow[-1].done
         if found.phase not in ("data", "device") and found.where != GARBAGE_COLLECTOR:
             self.context.slowed_from = min(self.context.slowed_from, found.usual)
         self.baseline = Baseline(slow)
@@ -265,15 +264,12 @@ class SlowSteps(Rule):
 
     def _follow(self, slowdown: Finding, sample: Timed) -> None:
         self._cost += min(sample.total, self.baseline.suspect_above) - slowdown.usual
-        recovered = self.baseline.usual < _SUSPECT_RATIO * slowdown.usual
-        if recovered or sample.done - self._updated > UPDATE_SECONDS:
-            self._updated = sample.done
+        if self.baseline.usual < _SUSPECT_RATIO * slowdown.usual:
             self._update_cost()
-        if recovered:
             self._slowdown = None
 
     def _update_cost(self) -> None:
-        if self._slowdown is not None and self._cost > 0:
+        if self._slowdown is not None and self._cost:
             self._found.append(self._slowdown.goes_on(self._step, self._cost))
         self._cost = 0.0
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from flax_profiling._common.frames import outwards, top_frames
 from flax_profiling._common.worker import in_background
-from flax_profiling._diagnosis.probes.garbage import Collector
+from flax_profiling._diagnosis.probes.holdups import Collector
 from flax_profiling._diagnosis.rules.hang import STEP_PHASES
 from flax_profiling._jax.live import Arrays
 from flax_profiling._run.run import Run

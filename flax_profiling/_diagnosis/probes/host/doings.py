@@ -10,8 +10,12 @@ from typing import Any, NamedTuple
 
 from flax_profiling._diagnosis.host_profile import Doing, Place
 from flax_profiling._diagnosis.probes.host.burst import Burst, Site, Stack
-from flax_profiling._diagnosis.probes.host.bytecode import Instruction, instruction_at
-from flax_profiling._diagnosis.probes.source import installed_as, is_users
+from flax_profiling._diagnosis.probes.source import (
+    Instruction,
+    installed_as,
+    instruction_at,
+    is_users,
+)
 from flax_profiling._jax import names
 from flax_profiling._jax.names import any_within
 

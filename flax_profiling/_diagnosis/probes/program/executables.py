@@ -87,15 +87,15 @@ class StepPrograms:
         programs = self.programs.values()
         flops = sum(program.flops for program in programs) / updates
         doubts = [doubt for program in programs for doubt in program.doubts]
-        collectives = [each for program in programs for each in program.collectives]
-        collectives.sort(key=lambda each: -each.bytes * each.times)
+        collectives = [each for program in programs for _, each in program.collectives]
+        collectives.sort(key=lambda each: -each["bytes"] * each["count"])
         summary = {
             "name": self.main.name,
             "devices": self.main.devices,
             "flops_per_step": None if self._unknown else flops,
             "uncounted": list(dict.fromkeys(self._unknown + doubts)),
             **self.main.memory._asdict(),
-            "collectives": [each.plain() for each in collectives[:_MAX_COLLECTIVES]],
+            "collectives": collectives[:_MAX_COLLECTIVES],
             "host_callbacks": sum(program.callbacks.total() for program in programs),
         }
         return cast(events.Program, summary)
@@ -179,9 +179,3 @@ def repeated_at(callers: list[Line], outside: list[Line], alone: bool) -> Line |
             if varies and not any(source.spans(node, number) for number in begun):
                 return line
     return None
-
-
-def placed_at(shapes: set[tuple[int, ...]], callers: list[Line]) -> Line | None:
-    """The line that put an array on several devices, in pieces of one of these shapes."""
-    firsts = (lines[0] for lines in live.placements(shapes) if lines)
-    return next((line for line in firsts if line not in callers), None)

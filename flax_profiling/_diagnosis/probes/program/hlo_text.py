@@ -40,12 +40,6 @@ class Array(NamedTuple):
         return self.size * (int(bits[0]) if bits else 8 * (self.dtype == "pred")) // 8
 
 
-def arrays_in(text: str) -> list[Array]:
-    """The arrays that a type names: one, or the members of a tuple."""
-    found = _ARRAY.findall(text)
-    return [Array(dtype, tuple(map(int, re.findall(r"\d+", sizes)))) for dtype, sizes in found]
-
-
 class Instruction(NamedTuple):
     name: str
     type: str
@@ -55,7 +49,9 @@ class Instruction(NamedTuple):
 
     @property
     def arrays(self) -> list[Array]:
-        return arrays_in(self.type)
+        """Those that its type names: one, or the members of a tuple."""
+        found = _ARRAY.findall(self.type)
+        return [Array(dtype, tuple(map(int, re.findall(r"\d+", sizes)))) for dtype, sizes in found]
 
     @property
     def operands(self) -> list[str]:

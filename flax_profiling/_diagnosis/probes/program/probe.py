@@ -1,10 +1,9 @@
 """Reads the step's program after each compile, on a thread of its own, and emits what it does."""
 
 import sys
-import threading
-import time
 from collections import Counter
 from collections.abc import Sequence
+from threading import Lock, Thread
 from typing import Any
 
 import jax
@@ -12,12 +11,12 @@ import jax
 from flax_profiling._common.errors import describe, logger
 from flax_profiling._common.signals import ignoring_errors
 from flax_profiling._common.worker import spawn
-from flax_profiling._diagnosis.finding import Line
 from flax_profiling._diagnosis.live import Diagnosis
 from flax_profiling._diagnosis.probes import source
 from flax_profiling._diagnosis.probes.program import executables
 from flax_profiling._diagnosis.probes.program.executables import Results, StepPrograms
 from flax_profiling._diagnosis.probes.program.reading import Program
+from flax_profiling._jax import live
 from flax_profiling._job.log.events import Program as Summary
 from flax_profiling._job.log.layout import Event
 from flax_profiling._run.callback import Builtin, Step
@@ -46,10 +45,10 @@ class ProgramProbe(Builtin):
         self._due = False
         self._has_stepped = False
 
-        self._lock = threading.Lock()
-        self._reader: threading.Thread | None = None
+        self._lock = Lock()
+        self._reader: Thread | None = None
         self._reads = 0
-        self._ending = threading.Event()
+        self._has_ended = False
 
     def on_step_begin(self, run: Run, step: Step) -> None:
         if self._step is None:
@@ -67,24 +66,19 @@ class ProgramProbe(Builtin):
         with self._lock:
             for event in events:
                 self._add(event)
-            if not self._ending.is_set() and not (self._reader and self._reader.is_alive()):
+            is_busy = self._reader and self._reader.is_alive()
+            if self._due and self._results is not None and not (is_busy or self._has_ended):
                 self._start_reading()
 
     def on_run_end(self, run: Run, error: BaseException | None) -> None:
         """Reads what is left. A first step that ran out of memory was compiled, and never ended."""
-        self._ending.set()
-        is_preempted = run.stop_reason == "preempted"
-        deadline = time.monotonic() + (
-            _PREEMPTED_FINISH_SECONDS if is_preempted else _FINISH_SECONDS
-        )
-        for last in (False, True):
-            if self._reader:
-                self._reader.join(max(0.0, deadline - time.monotonic()))
-                if last or self._reader.is_alive():
-                    return
-            with self._lock:
-                self._due = not last and (self._due or bool(self._compiled))
+        with self._lock:
+            self._has_ended = True
+            if self._due or self._compiled:
                 self._start_reading()
+        if self._reader:
+            is_preempted = run.stop_reason == "preempted"
+            self._reader.join(_PREEMPTED_FINISH_SECONDS if is_preempted else _FINISH_SECONDS)
 
     def _add(self, event: Event) -> None:
         if event["type"] == "step":
@@ -101,20 +95,25 @@ class ProgramProbe(Builtin):
                 self._compiled[event["function"]] = None
 
     def _start_reading(self) -> None:
-        ready = self._results is not None or self._ending.is_set()
-        if self._due and ready and self._reads < _MAX_READS:
-            functions, self._compiled, self._due = list(self._compiled), {}, False
-            self._reads += 1
-            self._reader = spawn("program", lambda: self._read(functions))
+        functions, earlier, self._compiled, self._due = (
+            list(self._compiled),
+            self._reader,
+            {},
+            False,
+        )
+        if (step := self._step) and self._reads < _MAX_READS:
+            self._reader = spawn("program", lambda: self._read(step, functions, earlier))
 
-    def _read(self, functions: list[str]) -> None:
-        step, results = self._step, self._results or _NO_RESULTS
-        if step is None:
-            return
+    def _read(self, step: StepPrograms, functions: list[str], earlier: Thread | None) -> None:
+        if earlier:
+            earlier.join()
+        results, self._reads = self._results or _NO_RESULTS, self._reads + 1
         try:
             step.read(functions, results)
             if step.programs:
-                self._publish(step.plain(self._updates))
+                if (summary := step.plain(self._updates)) != self._summary:
+                    self._summary = summary
+                    self._run.record("program", **summary)
                 if self._run.info.process_index == 0:  # Every process runs the same program.
                     self._emit(step, results.state)
             elif self._reads == 1:
@@ -129,43 +128,20 @@ class ProgramProbe(Builtin):
             )
         self._tell("programs_read", summary=self._summary)
 
-    def _publish(self, summary: Summary) -> None:
-        if summary != self._summary:
-            self._summary = summary
-            self._run.record("program", **summary)
-
     def _emit(self, step: StepPrograms, state: Counter[int]) -> None:
         alone = len(step.programs) == 1 and not self._runs_eager_ops
         updater, main = step.updater(state), step.main
         if copied := _copied_state(updater, state, alone):
             self._tell("copied_state", **_about(updater), **copied)
         for program in step.programs.values():
-            self._tell("compiled", **_about(program), **_contents(program))
+            self._tell("compiled", **_about(program), **program.contents)
         if (copies := main.copies_of_the_work) > 1:
-            line = _batch_line(main, state) or main.line
-            self._tell("copied_work", **_about(main) | {"where": _text(line)}, copies=copies)
-
-
-def _text(line: Line | None) -> str | None:
-    return str(line) if line else None
+            where = _placed_batch(main, state) or main.where
+            self._tell("copied_work", **_about(main) | {"where": where}, copies=copies)
 
 
 def _about(program: Program) -> dict[str, Any]:
-    size = {"devices": program.devices, "flops": program.flops}
-    return {"name": program.name, "where": _text(program.line), **size}
-
-
-def _contents(program: Program) -> dict[str, Any]:
-    constants = [
-        {"array": str(array), "bytes": array.bytes, "embedded": embedded, "where": _text(line)}
-        for array, embedded, line in program.constants
-    ]
-    return {
-        "constants": constants,
-        "callbacks": [[_text(line), count] for line, count in program.callbacks.most_common()],
-        "collectives": {each.name: each.plain() for each in program.collectives},
-        "cuts": program.cuts,
-    }
+    return {key: getattr(program, key) for key in ("name", "where", "devices", "flops")}
 
 
 def _copied_state(program: Program, state: Counter[int], alone: bool) -> dict[str, int]:
@@ -192,9 +168,11 @@ def _copied_state(program: Program, state: Counter[int], alone: bool) -> dict[st
     return sizes
 
 
-def _batch_line(program: Program, state: Counter[int]) -> Line | None:
+def _placed_batch(program: Program, state: Counter[int]) -> str | None:
+    """The line that put the batch on several devices."""
     arrays = [argument.array for argument in program.arguments]
     returned = state or Counter(output.array.size for output in program.outputs)
     given = [array for array in arrays if array.size not in returned] or arrays
     batch = {max(given, key=lambda array: array.bytes).shape} if given else set()
-    return executables.placed_at(batch, program.callers)
+    firsts = (lines[0] for lines in live.placements(batch) if lines)
+    return next((str(line) for line in firsts if line not in program.callers), None)

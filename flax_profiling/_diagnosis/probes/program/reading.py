@@ -2,11 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from flax_profiling._diagnosis.finding import Line
+from flax_profiling._diagnosis.finding import Json, Line
 from flax_profiling._diagnosis.probes import source
 from flax_profiling._diagnosis.probes.program.flops import Op, Walk, total_flops
 from flax_profiling._diagnosis.probes.program.hlo_text import (
@@ -35,27 +35,6 @@ class Output(NamedTuple):
     is_gradient: bool
 
 
-class Constant(NamedTuple):
-    array: Array
-    # Whether the program has a copy of its own. Newer JAX passes it as a hidden argument.
-    embedded: bool
-    line: Line | None
-
-
-class Collective(NamedTuple):
-    name: str
-    kind: str
-    # Of the result on one device, each time.
-    bytes: int
-    times: int
-    module: str
-    line: Line | None
-
-    def plain(self) -> dict[str, Any]:
-        size = {"kind": self.kind, "bytes": self.bytes, "count": self.times}
-        return size | {"module": self.module, "where": self.line and str(self.line)}
-
-
 @dataclass(frozen=True)
 class Program:
     name: str
@@ -66,16 +45,23 @@ class Program:
     memory: Memory
     arguments: list[Argument]
     outputs: list[Output]
-    constants: list[Constant]
-    collectives: list[Collective]
+    constants: list[Json]
+    # Each with the name that a trace gives it.
+    collectives: list[tuple[str, Json]]
     # The ops that keep only a device's own part of a collective's result.
     cuts: list[str]
     # The line of each callback that runs in every call, and how often.
-    callbacks: Counter[Line | None]
+    callbacks: Counter[str | None]
     copies_of_the_work: int
     # The stack on which it was compiled, and where it is jitted, or else called.
     callers: list[Line]
-    line: Line | None
+    where: str | None
+
+    @property
+    def contents(self) -> Json:
+        """For the fact `compiled`."""
+        calls = {"callbacks": self.callbacks.most_common(), "collectives": dict(self.collectives)}
+        return {"constants": self.constants, **calls, "cuts": self.cuts}
 
 
 def read_program(executable: Executable, name: str) -> Program:
@@ -85,7 +71,7 @@ def read_program(executable: Executable, name: str) -> Program:
     if module.devices > 1 and jax.__version_info__ < (0, 10):
         module.forget_lines()  # Its partitioner gives ops the frames of other ops.
     walk = Walk(module)
-    callbacks: Counter[Line | None] = Counter()
+    callbacks: Counter[str | None] = Counter()
     for op in walk.ops:
         if _is_callback(op.instruction) and not op.in_branch:
             callbacks[_first(module.lines(op.instruction))] += op.times
@@ -104,12 +90,12 @@ def read_program(executable: Executable, name: str) -> Program:
         callbacks=callbacks,
         copies_of_the_work=_copies_of_the_work(module, pieces),
         callers=callers,
-        line=line,
+        where=str(line) if line else _first(callers),
     )
 
 
-def _first(lines: list[Line]) -> Line | None:
-    return lines[0] if lines else None
+def _first(lines: list[Line]) -> str | None:
+    return str(lines[0]) if lines else None
 
 
 def _is_callback(instruction: Instruction) -> bool:
@@ -126,18 +112,17 @@ def _is_collective(instruction: Instruction) -> bool:
     return op_category(opcode) == COLLECTIVES and not other_half and not to_host
 
 
-def _collective(op: Op, module: Module) -> Collective:
+def _collective(op: Op, module: Module) -> tuple[str, Json]:
     instruction = op.instruction
-    is_pair = instruction.opcode.endswith("-done")
-    return Collective(
-        # A trace knows a pair by its first half.
-        name=instruction.operands[0] if is_pair else instruction.name,
-        kind=instruction.opcode.removesuffix("-done"),
-        bytes=sum(array.bytes for array in instruction.arrays),
-        times=op.times,
-        module=parse_op_name(instruction.op_name)[0],
-        line=_first(module.lines(instruction)),
-    )
+    # A trace knows a pair by its first half.
+    name = instruction.operands[0] if instruction.opcode.endswith("-done") else instruction.name
+    return name, {
+        "kind": instruction.opcode.removesuffix("-done"),
+        "bytes": sum(array.bytes for array in instruction.arrays),  # On one device, each time.
+        "count": op.times,
+        "module": parse_op_name(instruction.op_name)[0],
+        "where": _first(module.lines(instruction)),
+    }
 
 
 def _cuts(module: Module) -> list[str]:
@@ -168,7 +153,7 @@ def _outputs(module: Module) -> list[Output]:
     ]
 
 
-def _constants(module: Module) -> list[Constant]:
+def _constants(module: Module) -> list[Json]:
     parameters = module.entry.parameters()
     # Closed-over arrays come before the function's own arguments, and have no name.
     named = next((index for index, each in enumerate(parameters) if each.op_name), 0)
@@ -178,14 +163,16 @@ def _constants(module: Module) -> list[Constant]:
         # The text spells out the values of small constants only.
         found += [(each, computation) for each in instructions if each.rest.startswith("{...}")]
     return [
-        Constant(array, each.opcode == "constant", _first_use(module, computation, each))
+        # An embedded one is the program's own copy. Newer JAX passes it as a hidden argument.
+        {"array": str(array), "bytes": array.bytes, "embedded": each.opcode == "constant"}
+        | {"where": _first_use(module, computation, each)}
         for each, computation in found
         for array in each.arrays
         if array.bytes >= LEAST_BYTES
     ]
 
 
-def _first_use(module: Module, computation: Computation, value: Instruction) -> Line | None:
+def _first_use(module: Module, computation: Computation, value: Instruction) -> str | None:
     """Follows a value into fusions and loops, to the first op that was traced from a line."""
     # Its place, while it travels in a tuple.
     member = None
@@ -201,7 +188,7 @@ def _first_use(module: Module, computation: Computation, value: Instruction) -> 
         elif user.opcode in ("tuple", "get-tuple-element"):
             member = index if user.opcode == "tuple" else None
         elif lines := module.lines(user):
-            return lines[0]
+            return str(lines[0])
         value = user
     return None
 
@@ -213,15 +200,14 @@ def _takes(user: Instruction, value: Instruction, member: int | None) -> bool:
 
 
 def _jitted(module: Module, callers: list[Line]) -> tuple[str, Line | None]:
-    """The function's name in the source, and the line that jits it or else calls it."""
+    """The function's name in the source, and the line that jits it."""
     traced = (each for each in module.entry.instructions.values() if "/" in each.op_name)
     by_frame = {each.find(r"((?:stack_frame_id|source_line)=\d+)"): each for each in traced}
     stacks = [module.lines(each) for each in list(by_frame.values())[-200:]]
     stacks = [[line for line in stack if line not in callers] for stack in stacks]
     # Stacks are cut short, so the shortest is the likeliest to reach the function.
     outermost = list(dict.fromkeys(stack[-1] for stack in sorted(filter(None, stacks), key=len)))
-    found = source.jit_line(outermost[:10], [line.file for line in callers])
-    return found or ("", _first(callers))
+    return source.jit_line(outermost[:10], [line.file for line in callers]) or ("", None)
 
 
 def _copies_of_the_work(module: Module, arguments: list[Pieces]) -> int:
