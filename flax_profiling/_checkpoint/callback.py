@@ -1,11 +1,12 @@
 """`CheckpointCallback`: when to save, and what a run may start from."""
 
+import fnmatch
 import math
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from flax_profiling._checkpoint import finite, interrupts, leaves, survey
+from flax_profiling._checkpoint import interrupts, leaves, survey
 from flax_profiling._checkpoint.retention import Retention, Scores
 from flax_profiling._common import checks
 from flax_profiling._common.errors import logger
@@ -92,7 +93,7 @@ class CheckpointCallback(Builtin):
         self._archive = Archive(folder, engine, self._report)
         self._archive.open()
         # The non-finite leaves that the job began with.
-        self._allowed: finite.Flaws | None = None
+        self._allowed: survey.Flaws | None = None
         self._periods = [period for period in (self.every, self.keep_every) if period]
         self._due = False
         self._deadline: float | None = None
@@ -116,7 +117,7 @@ class CheckpointCallback(Builtin):
         if step.number - step.updates == self._start_step:
             leaves.saved_form(step.state)
             if self._allowed is None:
-                self._allowed = finite.infinities(finite.flaws_of(step.state, engine.cluster))
+                self._allowed = survey.infinities(self._flaws_of(step.state))
         while engine.pending_steps > self._max_queued and not engine.cluster.peer_failure():
             time.sleep(0.01)
         if self._may_retry and not self._archive.is_saving:
@@ -167,18 +168,18 @@ class CheckpointCallback(Builtin):
         engine, archive = self._engine, self._archive
         with self._run.span("checkpoint_restore"):
             # Looked at first, because NNX objects are filled in place.
-            fresh, has_values = finite.flaws_of(state, engine.cluster), finite.has_values(state)
+            fresh, has_values = self._flaws_of(state), leaves.has_values(state)
             step, state, notes, looks, is_maxtexts = self._recovery.newest_whole(
                 archive.steps, state
             )
             del archive.steps[archive.steps.index(step) + 1 :]
             if bookmarks := notes.get("data"):
                 engine.cursor.resume(bookmarks)
-        found, noted = finite.flaws_in(looks), notes.get("nonfinite_from_start")
-        guessed = {} if has_values or noted is not None else finite.infinities(found)
+        found, noted = survey.flaws_in(looks), notes.get("nonfinite_from_start")
+        guessed = {} if has_values or noted is not None else survey.infinities(found)
         # Of two for one leaf, "nan" sorts last and wins.
         self._allowed = dict(sorted([*(noted or {}).items(), *fresh.items(), *guessed.items()]))
-        if bad := finite.beyond(found, self._allowed, self.allow_nonfinite):
+        if bad := self._spoilt(looks):
             older = archive.steps[-2] if archive.steps[1:] else 0
             way_back = f"Move it out of that folder, and the job goes on from step {older}."
             self._stop(f"The checkpoint of step {step} in {archive.url}", bad, way_back, step)
@@ -209,7 +210,7 @@ class CheckpointCallback(Builtin):
             )
         engine = self._engine
         if self._allowed is None and engine.state is not None:
-            self._allowed = finite.flaws_of(engine.state, engine.cluster)
+            self._allowed = self._flaws_of(engine.state)
         self._start_step = step
         self._count_from(step)
 
@@ -228,13 +229,10 @@ class CheckpointCallback(Builtin):
         """Process 0 sets the time, and all then save, or raise, at one step."""
         self._may_retry = False
         archive = self._archive
-        if archive.failures and not archive.is_hopeless:
-            delay = _RETRY_SECONDS * 2 ** (archive.failures - 1)
-        elif archive.is_hopeless or self._put_off:
-            delay = 0.0
-        else:
-            return
-        self._deadline = min(self._deadline or math.inf, self._run.now() + delay)
+        if archive.failures or archive.is_hopeless or self._put_off:
+            backs_off = archive.failures and not archive.is_hopeless
+            delay = _RETRY_SECONDS * 2 ** (archive.failures - 1) if backs_off else 0.0
+            self._deadline = min(self._deadline or math.inf, self._run.now() + delay)
 
     def _save_or_put_off(self) -> None:
         archive = self._archive
@@ -280,7 +278,7 @@ class CheckpointCallback(Builtin):
             return False
         looks = survey.survey(leaves.as_stored(engine.state), engine.cluster)
         allowed, before = self._allowed or {}, archive.steps[-1:]
-        if bad := finite.beyond(finite.flaws_in(looks), allowed, self.allow_nonfinite):
+        if bad := self._spoilt(looks):
             start = f"resumes from the checkpoint of step {before[0]}" if before else "begins again"
             advice = f"It is not saved, and a restart {start}."
             self._stop(f"The state of step {step}", bad, advice, step)
@@ -301,6 +299,20 @@ class CheckpointCallback(Builtin):
         self._scores.expect(step)
         archive.save(step, items, notes)
         return True
+
+    def _flaws_of(self, state: Any) -> survey.Flaws:
+        return survey.flaws_in(survey.survey(leaves.as_stored(state), self._engine.cluster))
+
+    def _spoilt(self, looks: dict[str, survey.Look]) -> list[str]:
+        """A leaf that began with an infinity, such as a mask, may still not turn NaN."""
+        return [
+            name
+            for name, flaw in survey.flaws_in(looks).items()
+            if (self._allowed or {}).get(name) not in (flaw, survey.NAN)
+            if not any(
+                name == one or fnmatch.fnmatchcase(name, one) for one in self.allow_nonfinite
+            )
+        ]
 
     def _stop(self, what: str, names: list[str], advice: str, step: int) -> None:
         """Every process comes here at the same step."""

@@ -49,20 +49,18 @@ class Folder:
         self.ledger.lasting = promised | self._retention.lasting(steps)
         return steps
 
-    def checked_notes(self, name: int | str) -> Notes | None:
-        """None if something else wrote the checkpoint. Raises Damaged."""
+    def record(self, name: int | str) -> str:
+        """Orbax's record of a checkpoint, for `parsed`. Only another program's may lack one."""
         try:
             file = b"".join(self._store.chunks(f"{layout.CHECKPOINTS}/{name}/{METADATA}"))
         except FileNotFoundError:
-            if name in self.ledger.steps:
-                raise Damaged("its notes are missing") from None
-            return None
-        return parsed(file)
+            return "" if name in self.ledger.steps else "{}"
+        return file.decode(errors="replace")
 
     def notes(self, name: int | str) -> Notes | None:
         """None unless this library wrote them, and they are whole."""
         with contextlib.suppress(Damaged):
-            return self.checked_notes(name)
+            return parsed(self.record(name))
         return None
 
     def items(self, step: int) -> list[str]:

@@ -49,6 +49,12 @@ def saved_form(state: Any) -> Any:
     return tree
 
 
+def has_values(template: Any) -> bool:
+    """False for a function that makes the state, and for a tree of shapes."""
+    tree = jax.tree.leaves(saved_form(template))
+    return bool(tree) and not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in tree)
+
+
 def outline(state: Any) -> Any:
     """The template to read into. For a function, one that holds no memory on the devices."""
     if not is_maker(state):

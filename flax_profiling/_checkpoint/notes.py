@@ -33,15 +33,15 @@ def sealed(notes: Notes) -> dict[str, Any]:
     return {KEY: {**plain, _SEAL: _checksum(plain)}}
 
 
-def parsed(file: bytes) -> Notes | None:
+def parsed(file: str) -> Notes | None:
     """From Orbax's record of a checkpoint. None if another program wrote it. Raises Damaged."""
     try:
         custom = dict(json.loads(file)).get("custom_metadata")
         notes = dict(custom[KEY]) if isinstance(custom, dict) and KEY in custom else None
     except (ValueError, TypeError):
-        raise Damaged("its notes cannot be parsed") from None
+        raise Damaged("its notes are missing or cannot be parsed") from None
     # Damage may have hit any one key, so either of two shows that there was a seal.
-    if f'"{_SEAL}"'.encode() in file or b'"leaf_checksums"' in file:
+    if f'"{_SEAL}"' in file or '"leaf_checksums"' in file:
         seal = notes and notes.pop(_SEAL, None)
         if seal != _checksum(notes):
             raise Damaged("its notes do not match their checksum")

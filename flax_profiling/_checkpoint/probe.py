@@ -22,10 +22,29 @@ _MOUNT_FIX = (
 _BUCKET_FIX = "A bucket needs the package gcsfs, and roles/storage.objectUser for every process."
 
 
+@leaves.unconstrained()
 def prove(folder: Folder, name: str, cluster: Cluster) -> None:
     """A collective, which raises OSError on every process. The caller removes `name`."""
+    path = folder.path(name)
+
+    def look() -> None:
+        if not folder.shows(name):
+            raise FileNotFoundError("Orbax wrote it somewhere else")
+
     try:
-        _save_and_read(folder, name, cluster)
+        # Orbax's barriers wait for ever for a process that has raised, so each first tries alone.
+        on_all(cluster, path.exists)
+        # The name ends in random digits, so no other trial has these values.
+        values = int(name[-6:], 16) + np.arange(jax.device_count(), dtype=np.int32)
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("devices",))
+        sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("devices"))
+        state = {"probe": jax.make_array_from_callback(values.shape, sharding, values.__getitem__)}
+        writer = Writer(cluster, folder.in_place, lambda: None, lambda: None)
+        items, notes = contents.to_write(state, survey.survey(state, cluster), cluster)
+        writer.begin(path, items, notes)
+        writer.finish(lambda: folder.bytes_in(name))
+        on_all(cluster, look)
+        reader.read(path, state, notes, cluster)
     except Exception as error:
         pass_on_interrupt(error)
         why = error if isinstance(error, Failed) else describe(error)
@@ -35,26 +54,3 @@ def prove(folder: Folder, name: str, cluster: Cluster) -> None:
             f"{_BUCKET_FIX if in_bucket(folder.url) else mounted} If name or output_dir has "
             "punctuation that Orbax may misread, keep to letters, digits, '-' and '_'."
         ) from error
-
-
-@leaves.unconstrained()
-def _save_and_read(folder: Folder, name: str, cluster: Cluster) -> None:
-    path = folder.path(name)
-
-    def look() -> None:
-        if not folder.shows(name):
-            raise FileNotFoundError("Orbax wrote it somewhere else")
-
-    # Orbax's barriers wait for ever for a process that has raised, so each first tries alone.
-    on_all(cluster, path.exists)
-    # The name ends in random digits, so no other trial has these values.
-    values = int(name[-6:], 16) + np.arange(jax.device_count(), dtype=np.int32)
-    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("devices",))
-    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("devices"))
-    state = {"probe": jax.make_array_from_callback(values.shape, sharding, values.__getitem__)}
-    writer = Writer(cluster, folder.in_place, lambda: None, lambda: None)
-    items, notes = contents.to_write(state, survey.survey(state, cluster), cluster)
-    writer.begin(path, items, notes)
-    writer.finish(lambda: folder.bytes_in(name))
-    on_all(cluster, look)
-    reader.read(path, state, notes, cluster)

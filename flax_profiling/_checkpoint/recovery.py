@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from flax_profiling._checkpoint import contents, interrupts, leaves, reader, survey
 from flax_profiling._checkpoint.folder import Folder
-from flax_profiling._checkpoint.notes import Damaged, Notes
+from flax_profiling._checkpoint.notes import Damaged, Notes, parsed
 from flax_profiling._checkpoint.writer import Failed, on_all
 from flax_profiling._job.log.checkpoints import MAXTEXT_STATE
 from flax_profiling._run.cluster.cluster import Cluster
@@ -72,17 +72,9 @@ class Recovery:
 
     def _read(self, step: int, template: Any) -> Restored:
         folder = self._folder
-
-        def look() -> list[Any]:
-            try:
-                notes = folder.checked_notes(step)
-            except Damaged as error:
-                return [str(error), None, []]
-            return [None, notes, folder.items(step) if notes is None else []]
-
-        damage, notes, items = self._ask_first(step, look)
-        if damage:
-            raise Damaged(damage)
+        record, items = self._ask_first(step, lambda: [folder.record(step), folder.items(step)])
+        if (notes := parsed(record)) is not None:
+            items = []  # Whatever it lacks is damage, and no other program's layout.
         item = contents.STATE if not items or contents.STATE in items else MAXTEXT_STATE
         if items and item not in items:
             raise ValueError(

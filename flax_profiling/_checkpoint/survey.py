@@ -18,7 +18,9 @@ import numpy as np
 from flax_profiling._checkpoint import leaves
 from flax_profiling._run.cluster.cluster import Cluster
 
-NAN, INF = 2, 1
+NAN, INF = "nan", "inf"
+# By the leaf's name: NAN if it has one, or else INF.
+Flaws = dict[str, str]
 
 # Up to this many elements, a look on the host is cheaper than a compile.
 _HOST_SIZE = 1 << 16
@@ -29,8 +31,8 @@ class Look(NamedTuple):
     # Of one copy of the leaf, or of all if they differ.
     checksum: int
     copies_agree: bool
-    # NAN, INF, both or neither.
-    flaws: int
+    # NAN, or else INF, or "".
+    flaw: str
 
 
 def survey(named: dict[str, Any], cluster: Cluster) -> dict[str, Look]:
@@ -67,8 +69,17 @@ def combined(named: dict[str, Any], rows: list[list[int]], cluster: Cluster) -> 
         named.items(), cluster.reduce(rows, add), strict=True
     ):
         agree = total == first * _copies(leaf, cluster.count) % _MODULUS
-        looks[name] = Look(first if agree else total, agree, flaws)
+        looks[name] = Look(first if agree else total, agree, NAN if flaws > 1 else INF * flaws)
     return looks
+
+
+def flaws_in(looks: dict[str, Look]) -> Flaws:
+    return {name: look.flaw for name, look in looks.items() if look.flaw}
+
+
+def infinities(flaws: Flaws) -> Flaws:
+    """What to allow when the state that the job began with is not known."""
+    return {name: flaw for name, flaw in flaws.items() if flaw == INF}
 
 
 def _is_spread(leaf: Any) -> bool:
@@ -148,10 +159,10 @@ def _on_host(part: Any, strides: np.ndarray) -> tuple[int, int]:
 
 
 def _terms(xp: Any, values: Any, places: Any) -> tuple[Any, Any]:
-    """The hash and the flaws of each element, alike in NumPy and in JAX."""
+    """Each element's hash, and 2 for NaN or 1 for infinity, alike in NumPy and in JAX."""
     flaws = xp.zeros(values.shape, np.uint8)
     if jnp.issubdtype(values.dtype, jnp.inexact):
-        flaws = xp.isnan(values) * np.uint8(NAN) | xp.isinf(values) * np.uint8(INF)
+        flaws = xp.isnan(values) * np.uint8(2) | xp.isinf(values) * np.uint8(1)
     # Each round can be undone, so a change to one word always shows.
     hashes = places * np.uint32(0x9E3779B1) + np.uint32(1)
     for word in _words(values):

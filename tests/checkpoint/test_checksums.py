@@ -54,4 +54,4 @@ def test_the_hosts_blocks_add_up_for_any_shape(shape):
 @pytest.mark.parametrize("size", [3, 100_000])
 def test_nan_and_infinity_are_told_apart(size):
     leaves = [jnp.zeros(size).at[-1].set(value) for value in (1, np.nan, -np.inf)]
-    assert [look(leaf).flaws for leaf in leaves] == [0, survey.NAN, survey.INF]
+    assert [look(leaf).flaw for leaf in leaves] == ["", "nan", "inf"]
