@@ -12,7 +12,7 @@ import pytest
 
 import flax_profiling as fp
 from flax_profiling._common import frames
-from flax_profiling._diagnosis.probes.holdups import Collector
+from flax_profiling._diagnosis.probes.holdups import HoldupProbe
 from flax_profiling._diagnosis.probes.host.burst import Burst, Target
 from flax_profiling._run import stacks
 from flax_profiling._run.recording.completion import all_ready
@@ -71,7 +71,7 @@ def read_in_every_way(folder):
     faulthandler.enable()
     faulthandler.dump_traceback_later(60, exit=True)
     with fp.Run(output_dir=folder) as run:
-        target = Target(run, Collector(run.now))
+        target = Target(run, HoldupProbe(run.now))
         burst = Burst(target)
         burst.stop()
 

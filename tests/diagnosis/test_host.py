@@ -20,7 +20,7 @@ from flax import nnx
 
 import flax_profiling as fp
 from flax_profiling._diagnosis.host_profile import Doing, Place
-from flax_profiling._diagnosis.probes.holdups import Collector
+from flax_profiling._diagnosis.probes.holdups import HoldupProbe
 from flax_profiling._diagnosis.probes.host import probe, shares
 from flax_profiling._diagnosis.probes.host.burst import Burst, Look, Target
 from flax_profiling._diagnosis.probes.host.doings import Places
@@ -211,7 +211,7 @@ def test_a_loader_is_known_even_if_every_look_falls_inside_it(tmp_path):
         yield 0
 
     with fp.Run(output_dir=tmp_path) as run, run.step():
-        collector, stacks = Collector(run.now), []
+        collector, stacks = HoldupProbe(run.now), []
         burst = Burst(Target(run, collector))
         burst.on_step()
         while not any(id(loader.__code__) in dict(stack) for stack in stacks):
@@ -264,7 +264,7 @@ def test_a_fault_in_the_looks_is_told_and_hides_no_other_finding(tmp_path, monke
 def test_a_loader_that_is_forked_during_a_burst_has_pythons_usual_switches(tmp_path):
     usual = sys.getswitchinterval()
     with fp.Run(output_dir=tmp_path) as run:
-        collector = Collector(run.now)
+        collector = HoldupProbe(run.now)
         burst = Burst(Target(run, collector))
         wait_until(lambda: sys.getswitchinterval() < usual)
         if (child := os.fork()) == 0:

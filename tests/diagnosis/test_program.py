@@ -232,7 +232,7 @@ def program_of(text):
     compiled = product_step().lower(np.ones((2, 2)), 0).compile()
     executable = live.Executable(compiled.runtime_executable())
     executable.text = lambda: text
-    return reading.read_program(executable, "step")
+    return reading.Program(executable, "step")
 
 
 def waiting_in(capture, program):

@@ -19,8 +19,8 @@ _LEAST_WAIT_SECONDS = 0.01
 _GRAIN_SECONDS = 0.0005
 
 
-class Collector:
-    """Times the garbage collector, which no other thread can see. Made on the training thread."""
+class HoldupProbe:
+    """Create it on the training thread. It times collections, which no other thread can see."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
@@ -30,21 +30,43 @@ class Collector:
         self._recorded = self._taken = 0.0
         # The seconds so far, and when the current collection began. Other threads read the pair.
         self._state: tuple[float, float | None] = 0.0, None
+        self._places: deque[tuple[float, str]] = deque(maxlen=512)
+        self._schedule = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
+        self._waited = now(), self._core_wait()
         gc.callbacks.append(self._on_collection)
 
     def close(self) -> None:
         if self._on_collection in gc.callbacks:
             gc.callbacks.remove(self._on_collection)
 
-    def so_far(self) -> float:
+    def collected(self) -> float:
         total, began = self._state
         return total if began is None else total + self._now() - began
 
-    def take(self) -> tuple[list[Any], list[Any]]:
+    def look(self) -> None:
+        """For a thread that sees that a step is overdue."""
+        self._places.append((round(self._now(), 6), place(self._thread)))
+
+    def take(self) -> dict[str, Any]:
+        """The fields of a `holdups` fact. None of them if nothing has happened."""
+        (then, before), (now, waited) = self._waited, (self._now(), self._core_wait())
+        self._waited = now, waited
+        wait = [round(each, 6) for each in (then, now, waited - before)]
+        pauses, triggers = self._take_pauses()
+        fields = {"pauses": pauses, "triggers": triggers, "places": take_all(self._places)}
+        fields["core_waits"] = [wait] if wait[-1] >= _LEAST_WAIT_SECONDS else []
+        return {name: values for name, values in fields.items() if values}
+
+    def _core_wait(self) -> float:
+        with contextlib.suppress(OSError):  # Only Linux tells.
+            return int(self._schedule.read_bytes().split()[1]) * 1e-9
+        return 0.0
+
+    def _take_pauses(self) -> tuple[list[Any], list[Any]]:
         """The new pauses, and the seconds that each of the user's lines has set off."""
         new, pauses, sites = take_all(self._pauses), [], Counter[Any]()
         if self._state[1] is not None:  # Finalisers let other threads run before it has ended.
-            new.append((self._now(), self.so_far(), None))
+            new.append((self._now(), self.collected(), None))
         for end, total, site in new:
             if (seconds := round(total - self._taken, 6)) > 0:
                 self._taken = total
@@ -74,35 +96,3 @@ class Collector:
         while frame and not is_users(frame.f_code.co_filename):
             frame = frame.f_back
         return (frame.f_code, frame.f_lasti) if frame else None
-
-
-class HoldupProbe:
-    """Create it on the training thread."""
-
-    def __init__(self, now: Callable[[], float]) -> None:
-        self.collector = Collector(now)
-        self.close = self.collector.close
-        self._now = now
-        self._thread = threading.get_ident()
-        self._places: deque[tuple[float, str]] = deque(maxlen=512)
-        self._schedule = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
-        self._waited = now(), self._core_wait()
-
-    def look(self) -> None:
-        """For a thread that sees that a step is overdue."""
-        self._places.append((round(self._now(), 6), place(self._thread)))
-
-    def take(self) -> dict[str, Any]:
-        """The fields of a `holdups` fact. None of them if nothing has happened."""
-        (then, before), (now, waited) = self._waited, (self._now(), self._core_wait())
-        self._waited = now, waited
-        wait = [round(each, 6) for each in (then, now, waited - before)]
-        pauses, triggers = self.collector.take()
-        fields = {"pauses": pauses, "triggers": triggers, "places": take_all(self._places)}
-        fields["core_waits"] = [wait] if wait[-1] >= _LEAST_WAIT_SECONDS else []
-        return {name: values for name, values in fields.items() if values}
-
-    def _core_wait(self) -> float:
-        with contextlib.suppress(OSError):  # Only Linux tells.
-            return int(self._schedule.read_bytes().split()[1]) * 1e-9
-        return 0.0

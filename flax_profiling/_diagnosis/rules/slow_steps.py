@@ -164,9 +164,12 @@ class SlowSteps(Rule):
 
     def _add(self, sample: Timed) -> None:
         self._step = sample.step
-        if self._slowdown is not None:
-            self._follow(self._slowdown, sample)
         baseline = self.baseline
+        if slowdown := self._slowdown:
+            self._cost += min(sample.total, baseline.suspect_above) - slowdown.usual
+            if baseline.usual < _SUSPECT_RATIO * slowdown.usual:
+                self._update_cost()
+                self._slowdown = None
         suspect = sample.total > baseline.suspect_above
         if suspect and sample.saving:
             best = baseline.best
@@ -211,14 +214,13 @@ class SlowSteps(Rule):
         if found.phase not in ("data", "device") and found.where != GARBAGE_COLLECTOR:
             self.context.slowed_from = min(self.context.slowed_from, found.usual)
         self.baseline = Baseline(slow)
-        self._report_spikes()
-        self._clear_streak()
+        self._end_streak(is_learnt=True)
 
-    def _end_streak(self) -> None:
+    def _end_streak(self, is_learnt: bool = False) -> None:
         self._report_spikes()
-        for sample in self._streak:
+        for sample in () if is_learnt else self._streak:
             self.baseline.add(sample)
-        self._clear_streak()
+        self._streak, self._streak_seconds, self._score = [], 0.0, 0
 
     def _report_spikes(self) -> None:
         baseline, usual = self.baseline, self.baseline.usual
@@ -258,15 +260,6 @@ class SlowSteps(Rule):
         )
         self._found.append(finding)
         return finding
-
-    def _clear_streak(self) -> None:
-        self._streak, self._streak_seconds, self._score = [], 0.0, 0
-
-    def _follow(self, slowdown: Finding, sample: Timed) -> None:
-        self._cost += min(sample.total, self.baseline.suspect_above) - slowdown.usual
-        if self.baseline.usual < _SUSPECT_RATIO * slowdown.usual:
-            self._update_cost()
-            self._slowdown = None
 
     def _update_cost(self) -> None:
         if self._slowdown is not None and self._cost:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from flax_profiling._common.frames import outwards, top_frames
 from flax_profiling._common.worker import in_background
-from flax_profiling._diagnosis.probes.holdups import Collector
+from flax_profiling._diagnosis.probes.holdups import HoldupProbe
 from flax_profiling._diagnosis.rules.hang import STEP_PHASES
 from flax_profiling._jax.live import Arrays
 from flax_profiling._run.run import Run
@@ -57,17 +57,18 @@ class Look(NamedTuple):
 class Target:
     """What a burst looks at. Create it on the training thread."""
 
-    def __init__(self, run: Run, collector: Collector) -> None:
-        self.run = run
-        self.collector = collector
+    def __init__(self, run: Run, holdups: HoldupProbe) -> None:
+        self.run, self.holdups = run, holdups
         self.thread = threading.get_ident()
         self.arrays = Arrays()
         self._clock: int | None = None
         with contextlib.suppress(AttributeError, OSError):  # macOS has none.
             self._clock = time.pthread_getcpuclockid(self.thread)
 
-    def cpu_seconds(self) -> float:
-        return 0.0 if self._clock is None else time.clock_gettime(self._clock)
+    def times(self) -> tuple[float, float, float]:
+        """The run's clock, the thread's seconds on a core, and those of garbage collection."""
+        running = 0.0 if self._clock is None else time.clock_gettime(self._clock)
+        return self.run.now(), running, self.holdups.collected()
 
 
 class Burst:
@@ -104,7 +105,7 @@ class Burst:
         target, run = self._target, self._target.run
         # Even spacing could fall in step with the loop. The user's generator is left alone.
         jitter, cost = random.Random(0), 0.0
-        before = run.now(), target.cpu_seconds(), target.collector.so_far()
+        before = target.times()
         with prompt_switches():
             while True:
                 thinned = (before[0] - self.began) / _DENSE_LOOKS
@@ -115,7 +116,7 @@ class Burst:
                 stack, pending = self._look()
                 if not stack:
                     return
-                after = run.now(), target.cpu_seconds(), target.collector.so_far()
+                after = target.times()
                 seconds, running, collecting = map(operator.sub, after, before)
                 before, step = after, run.completed_steps
                 if seconds > 0 and run.activity().phase in STEP_PHASES:

@@ -35,7 +35,7 @@ class HostProbe(Builtin):
 
     def __init__(self, run: Run, diagnosis: Diagnosis) -> None:
         self._run, self._diagnosis = run, diagnosis
-        self._target = Target(run, diagnosis.holdups.collector)
+        self._target = Target(run, diagnosis.holdups)
         # Through Pathways' proxy, asking whether an array is ready takes a request.
         self._may_look = "proxy" not in (jax.config.values.get("jax_platforms") or "")
         # Of the latest steps: their number, their seconds, and those with the host not ahead.

@@ -13,7 +13,7 @@ import numpy as np
 
 from flax_profiling._diagnosis.finding import Line
 from flax_profiling._diagnosis.probes import source
-from flax_profiling._diagnosis.probes.program.reading import Program, read_program
+from flax_profiling._diagnosis.probes.program.reading import Program
 from flax_profiling._jax import live
 from flax_profiling._job.log import events
 
@@ -119,8 +119,7 @@ def _size(array: jax.Array) -> int:
 
 def share_of_state(program: Program, state: Counter[int]) -> float:
     """How much of the state could be among the program's outputs."""
-    covered = state & Counter(output.array.size for output in program.outputs)
-    return sum(covered.elements()) / max(1, sum(state.elements()))
+    return sum((state & program.output_sizes).elements()) / max(1, sum(state.elements()))
 
 
 def named(functions: Iterable[str]) -> list[Program]:
@@ -131,7 +130,7 @@ def named(functions: Iterable[str]) -> list[Program]:
         if not wanted:
             break
         if function := wanted.pop(live.letters(executable.name()), None):
-            programs.append(read_program(executable, function))
+            programs.append(Program(executable, function))
     return programs[::-1]
 
 
@@ -148,15 +147,16 @@ def returning(results: Results) -> Program | None:
             candidates.setdefault(executable.name().removeprefix("jit_"), executable)
     called = [name for name in candidates if re.search(rf"\b{re.escape(name)}\(", call)]
     names = called or (list(candidates) if results.state else [])
-    programs = (read_program(candidates[name], name) for name in names[:_MAX_CANDIDATES])
+    programs = (Program(candidates[name], name) for name in names[:_MAX_CANDIDATES])
     fitting = [program for program in programs if _returns(program, results)]
     return fitting[0] if len(fitting) == 1 else None
 
 
 def _returns(program: Program, results: Results) -> bool:
-    outputs = Counter(output.array.size for output in program.outputs)
     # What is left of the outputs must hold a metric, or this only makes or moves the state.
-    has_metric = not results.metrics or bool((outputs - results.state) & results.metrics)
+    has_metric = not results.metrics or bool(
+        (program.output_sizes - results.state) & results.metrics
+    )
     return has_metric and (not results.state or share_of_state(program, results.state) > 0.9)
 
 

@@ -149,7 +149,9 @@ class Module:
         while frame in frames:
             at = self._tables["FileLocations"][_field(frames[frame], "file_location_id")]
             file = self._tables["FileNames"][_field(at, "file_name_id")]
-            lines.append(Line(_unquoted(file), _field(at, "line")))
+            # XLA escapes the bytes of a path as C does.
+            file = codecs.escape_decode(file[1:-1])[0].decode(errors="replace")
+            lines.append(Line(file, _field(at, "line")))
             # The first frame has no parent, and XLA has printed that both as 0 and as 1.
             parent = _field(frames[frame], "parent_frame_id") - _field(frames[1], "parent_frame_id")
             frame = parent if parent < frame else 0
@@ -159,8 +161,3 @@ class Module:
 def _field(row: str, name: str) -> int:
     match = re.search(rf"\b{name}=(\d+)", row)
     return int(match[1]) if match else 0
-
-
-def _unquoted(text: str) -> str:
-    """XLA escapes the bytes of a path as C does."""
-    return codecs.escape_decode(text[1:-1])[0].decode(errors="replace")

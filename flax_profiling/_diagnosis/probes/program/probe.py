@@ -171,8 +171,9 @@ def _copied_state(program: Program, state: Counter[int], alone: bool) -> dict[st
 def _placed_batch(program: Program, state: Counter[int]) -> str | None:
     """The line that put the batch on several devices."""
     arrays = [argument.array for argument in program.arguments]
-    returned = state or Counter(output.array.size for output in program.outputs)
-    given = [array for array in arrays if array.size not in returned] or arrays
+    given = [
+        array for array in arrays if array.size not in (state or program.output_sizes)
+    ] or arrays
     batch = {max(given, key=lambda array: array.bytes).shape} if given else set()
     firsts = (lines[0] for lines in live.placements(batch) if lines)
     return next((str(line) for line in firsts if line not in program.callers), None)

@@ -1,7 +1,6 @@
 """What one compiled program does, as plain values that keep nothing of JAX's alive."""
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ from flax_profiling._diagnosis.probes.program.hlo_text import (
     Module,
 )
 from flax_profiling._diagnosis.rules.large_constant import LEAST_BYTES
-from flax_profiling._jax.live import Executable, Memory, Pieces
+from flax_profiling._jax.live import Executable, Pieces
 from flax_profiling._profile.trace.op_names import COLLECTIVES, op_category, parse_op_name
 
 _MAX_HOPS = 20
@@ -35,63 +34,40 @@ class Output(NamedTuple):
     is_gradient: bool
 
 
-@dataclass(frozen=True)
 class Program:
-    name: str
-    devices: int
-    # Of one call, over all devices.
-    flops: int
-    doubts: list[str]
-    memory: Memory
-    arguments: list[Argument]
-    outputs: list[Output]
-    constants: list[Json]
-    # Each with the name that a trace gives it.
-    collectives: list[tuple[str, Json]]
-    # The ops that keep only a device's own part of a collective's result.
-    cuts: list[str]
-    # The line of each callback that runs in every call, and how often.
-    callbacks: Counter[str | None]
-    copies_of_the_work: int
-    # The stack on which it was compiled, and where it is jitted, or else called.
-    callers: list[Line]
-    where: str | None
-
-    @property
-    def contents(self) -> Json:
-        """For the fact `compiled`."""
-        calls = {"callbacks": self.callbacks.most_common(), "collectives": dict(self.collectives)}
-        return {"constants": self.constants, **calls, "cuts": self.cuts}
-
-
-def read_program(executable: Executable, name: str) -> Program:
-    module, callers = Module(executable.text()), executable.callers()
-    pieces = executable.pieces_of_arguments(module.devices, len(module.entry.parameters()))
-    defined, line = _jitted(module, callers)
-    if module.devices > 1 and jax.__version_info__ < (0, 10):
-        module.forget_lines()  # Its partitioner gives ops the frames of other ops.
-    walk = Walk(module)
-    callbacks: Counter[str | None] = Counter()
-    for op in walk.ops:
-        if _is_callback(op.instruction) and not op.in_branch:
-            callbacks[_first(module.lines(op.instruction))] += op.times
-    return Program(
+    def __init__(self, executable: Executable, name: str) -> None:
+        module = Module(executable.text())
+        pieces = executable.pieces_of_arguments(module.devices, len(module.entry.parameters()))
+        # The stack on which it was compiled, and where it is jitted, or else called.
+        self.callers = executable.callers()
+        defined, line = _jitted(module, self.callers)
+        self.where = str(line) if line else _first(self.callers)
         # JAX's pmap hides the name of its function.
-        name=defined or name if name in ("_fun", "call_wrapped") else name,
-        devices=module.devices,
-        flops=total_flops(walk.ops) * module.devices,
-        doubts=list(dict.fromkeys(walk.doubts)),
-        memory=executable.memory(),
-        arguments=_arguments(module, pieces),
-        outputs=_outputs(module),
-        constants=_constants(module),
-        collectives=[_collective(op, module) for op in walk.ops if _is_collective(op.instruction)],
-        cuts=_cuts(module),
-        callbacks=callbacks,
-        copies_of_the_work=_copies_of_the_work(module, pieces),
-        callers=callers,
-        where=str(line) if line else _first(callers),
-    )
+        self.name = defined or name if name in ("_fun", "call_wrapped") else name
+        self.devices, self.memory = module.devices, executable.memory()
+        if module.devices > 1 and jax.__version_info__ < (0, 10):
+            module.forget_lines()  # Its partitioner gives ops the frames of other ops.
+        walk = Walk(module)
+        # Of one call, over all devices.
+        self.flops = total_flops(walk.ops) * module.devices
+        self.doubts = list(dict.fromkeys(walk.doubts))
+        self.arguments, self.outputs = _arguments(module, pieces), _outputs(module)
+        self.output_sizes = Counter(output.array.size for output in self.outputs)
+        self.copies_of_the_work = _copies_of_the_work(module, pieces)
+        collectives = (op for op in walk.ops if _is_collective(op.instruction))
+        self.collectives = [_collective(op, module) for op in collectives]
+        # The line of each callback that runs in every call, and how often.
+        self.callbacks: Counter[str | None] = Counter()
+        for op in walk.ops:
+            if _is_callback(op.instruction) and not op.in_branch:
+                self.callbacks[_first(module.lines(op.instruction))] += op.times
+        # For the fact `compiled`.
+        self.contents = {
+            "constants": _constants(module),
+            "callbacks": self.callbacks.most_common(),
+            "collectives": dict(self.collectives),
+            "cuts": _cuts(module),
+        }
 
 
 def _first(lines: list[Line]) -> str | None:
@@ -126,6 +102,7 @@ def _collective(op: Op, module: Module) -> tuple[str, Json]:
 
 
 def _cuts(module: Module) -> list[str]:
+    """The ops that keep only a device's own part of a collective's result."""
     cuts = []
     for computation in module.computations.values():
         for each in computation.instructions.values():
