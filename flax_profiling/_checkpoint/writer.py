@@ -149,15 +149,12 @@ class Writer:
                 with contextlib.suppress(queue.Empty):
                     state = self._states.get(timeout=_ROUND_SECONDS)
             cause = state if isinstance(state, BaseException) else self._stalled
-            view: list[Any] = [describe(cause), True] if cause else [state, False]
+            view = [cause and describe(cause), None if cause else state]
             try:
                 views = self._exchange(view) if self._exchange else [view]
             except Exception as error:
                 raise Failed(describe(error)) from error
-            for index, (text, failed) in enumerate(views):
-                if failed:
-                    raise Failed(_blamed(index, text, len(views))) from cause
-            states = {text for text, _ in views}
+            states = set(_results(views, cause))
             if states == {_DONE}:
                 return
             if states == {_AT_BARRIER}:
@@ -175,11 +172,13 @@ def on_all(cluster: Cluster, action: Callable[[], Any], *, only_first: bool = Fa
         pass_on_interrupt(error.__cause__ or error)  # Orbax wraps what it catches.
         cause = error
     views = cluster.gather([cause and describe(cause), result if only_first else None])
+    first = _results(views, cause)[0]
+    return first if only_first else result
+
+
+def _results(views: list[Any], cause: BaseException | None) -> list[Any]:
+    """Each view is a process's error, if it had one, and its result."""
     for index, (text, _) in enumerate(views):
         if text:
-            raise Failed(_blamed(index, text, len(views))) from cause
-    return views[0][1] if only_first else result
-
-
-def _blamed(index: int, text: str, count: int) -> str:
-    return f"Process {index} failed: {text}" if count > 1 else text
+            raise Failed(f"Process {index} failed: {text}" if len(views) > 1 else text) from cause
+    return [result for _, result in views]

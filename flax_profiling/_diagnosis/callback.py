@@ -82,6 +82,7 @@ class HealthCallback(Builtin):
 
     def on_run_begin(self, run: Run) -> None:
         internals_of(run).prints_answer = True
+        allowed = hasattr(os, "sched_getaffinity") and os.sched_getaffinity(0)
         diagnosis = Diagnosis(
             run,
             RULES,
@@ -90,9 +91,7 @@ class HealthCallback(Builtin):
             stop_on_nonfinite=self.stop_on_nonfinite,
             nonfinite_kinds=self.nonfinite_kinds,
             samples_host=True,
-            cores=len(os.sched_getaffinity(0))
-            if hasattr(os, "sched_getaffinity")
-            else os.cpu_count(),
+            cores=len(allowed) if allowed else os.cpu_count(),
         )
         run.add_callback(diagnosis)
         for probe in _PROBES:

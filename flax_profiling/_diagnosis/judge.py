@@ -25,7 +25,9 @@ class Judge:
     def __init__(self, rules: Iterable[type[Rule]], options: Json) -> None:
         self.context = Context(options)
         self.steps = Steps(options["saves_are_announced"])
-        self.rules = [rule(self.context) for rule in rules]
+        self.rules = [rule() for rule in rules]
+        for rule in self.rules:
+            rule.context = self.context
         self.arbiter = Arbiter(self.context, self.rules)
         self._batch: list[Timed] = []
         self._handlers = defaultdict[str, list[Callable[[Any], Any]]](list)

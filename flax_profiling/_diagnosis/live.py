@@ -60,7 +60,7 @@ class Diagnosis(Builtin):
             for listener in self.after_steps:
                 listener(steps)
             if self._peers:
-                self._peers.update()
+                self._peers.update(steps)
 
     def on_run_end(self, run: Run, error: BaseException | None) -> None:
         with self._lock:
@@ -71,7 +71,7 @@ class Diagnosis(Builtin):
             finally:
                 self.tell("end")
             if self._peers:
-                self._peers.update(final=True)
+                self._peers.update((), final=True)
         if self._peers:
             self._peers.flush()
 

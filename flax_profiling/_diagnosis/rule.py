@@ -48,9 +48,8 @@ class Rule:
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = ()
-
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    # The judge sets it before the first fact.
+    context: Context
 
     def explains(self, finding: Finding) -> bool:
         """Whether another rule's finding of lost time is only a part of what this one has found."""

@@ -1,5 +1,6 @@
 """The rules about the steps' times, on made-up facts."""
 
+import collections
 import json
 import tracemalloc
 
@@ -16,9 +17,13 @@ from support.facts import Facts
 
 class Process(Facts):
     def __init__(self, seed=0, **options):
+        self.latest = collections.deque(maxlen=256)
         super().__init__([SlowSteps, InputBound, Straggler], seed, **options)
         if "processes" in options:
             self.judge.arbiter.pass_on = self.findings.append
+
+    def timed(self, steps):
+        self.latest += (step for step in steps if not step.is_excused)
 
     def found(self):
         return brief(self.end())
@@ -29,7 +34,7 @@ class Process(Facts):
     def digest(self, final=False):
         context, told = self.judge.context, self.findings
         decided = (context.undecided_from or context.step + 1) - 1
-        recent, excused = recent_steps(self.judge.rules[-1].latest), list(self.judge.steps.excused)
+        recent, excused = recent_steps(self.latest), list(self.judge.steps.excused)
         digest = Digest(decided, recent, excused, told[-12:], len(told), final)
         return Digest.from_json(json.loads(json.dumps(digest)))
 
@@ -219,6 +224,9 @@ class Job:
     def merge(self, final=False):
         digests = {index: each.digest(final) for index, each in enumerate(self.processes)}
         self.findings += self.merger.merge(digests, self.processes[0].now, final)
+
+    def timed(self, steps):
+        self.latest += (step for step in steps if not step.is_excused)
 
     def found(self):
         for process in self.processes:

@@ -114,7 +114,5 @@ def test_the_page_of_findings_is_generated_and_has_every_kind_that_is_reported()
     written = subprocess.check_output([sys.executable, ROOT / "docs/findings.py"], text=True)
     assert (ROOT / "docs/findings.md").read_text() == written, "Run make docs."
     source = "".join(path.read_text() for path in (ROOT / "flax_profiling").rglob("*.py"))
-    reported = set(
-        re.findall(r'\b(?:findings\.report|_?report_finding|Finding)\(\s*"([a-z_]+)",', source)
-    )
+    reported = set(re.findall(r'\b(?:_?report(?:_finding)?|Finding)\(\s*"([a-z_]+)",', source))
     assert len(reported) > 30 and reported <= KINDS.keys()

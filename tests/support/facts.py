@@ -31,9 +31,12 @@ class Facts:
         self.fact("start")
 
     def fact(self, type, **fields):
-        self.judge.add([{"type": type, "time": self.now, "step": self.step, **fields}])
+        self.timed(self.judge.add([{"type": type, "time": self.now, "step": self.step, **fields}]))
         assert not self.findings or self.findings[-1].kind != "internal_error", self.findings[-1]
         return self
+
+    def timed(self, steps):
+        """For a test that stands in for a probe."""
 
     def stored(self, type, **fields):
         """As it would come back from the log."""

@@ -7,13 +7,15 @@ from flax_profiling._common.worker import Ticker
 from flax_profiling._diagnosis.finding import Finding
 from flax_profiling._diagnosis.judge import Judge
 from flax_profiling._diagnosis.merger import Digest, Merger
-from flax_profiling._diagnosis.rules.straggler import Straggler, recent_steps
+from flax_profiling._diagnosis.rules.straggler import recent_steps
+from flax_profiling._diagnosis.steps import Timed
 from flax_profiling._run.run import Run
 
 _MIN_INTERVAL_SECONDS = 0.5
 _REQUESTS_PER_SECOND = 100
 # With a thousand processes, one reading of all digests stays near 2 MB at worst.
 _MAX_FINDINGS = 12
+_MAX_RECENT_STEPS = 256
 _FLUSH_SECONDS = 5.0
 
 
@@ -21,7 +23,7 @@ class Peers:
     def __init__(self, run: Run, judge: Judge, report: Callable[[Iterable[Finding]], None]) -> None:
         self._judge = judge
         judge.arbiter.pass_on = self._add
-        self._latest = next(rule.latest for rule in judge.rules if isinstance(rule, Straggler))
+        self._latest = deque[Timed](maxlen=_MAX_RECENT_STEPS)
         self._run = run
         self._report = report
         count = run.info.process_count
@@ -37,8 +39,9 @@ class Peers:
         self._findings.append(finding)
         self._finding_count += 1
 
-    def update(self, final: bool = False) -> None:
+    def update(self, steps: Iterable[Timed], final: bool = False) -> None:
         judge = self._judge
+        self._latest += (step for step in steps if not step.is_excused)
         if not self._digest.final:
             excused = [tuple(pair) for pair in judge.steps.excused]
             waiting = filter(None, (judge.context.undecided_from, judge.arbiter.held_from))

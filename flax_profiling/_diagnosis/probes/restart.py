@@ -11,6 +11,7 @@ from flax_profiling._common.errors import describe, logger
 from flax_profiling._common.worker import spawn
 from flax_profiling._diagnosis.live import Diagnosis
 from flax_profiling._diagnosis.rules.restart import block_means, first_wait
+from flax_profiling._job.compare import flatten
 from flax_profiling._job.log.reader import RunLog
 from flax_profiling._job.table import shorten
 from flax_profiling._job.timeline import Timeline
@@ -78,7 +79,9 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[dict[str, st
 
 
 def _settings(manifest: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    yield from _flat("", manifest.get("config") or {})
+    config = _ADDRESS.sub("", json.dumps(manifest.get("config"), default=dict))
+    for name, value in flatten(json.loads(config), "config"):
+        yield name, json.dumps(value, ensure_ascii=False)
     for package, version in manifest.get("versions", {}).items():
         yield f"the version of {package}", str(version)
     for variable, flags in manifest.get("flags", {}).items():
@@ -87,11 +90,3 @@ def _settings(manifest: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield f"{name} in {variable}", value or "set"
     devices = manifest.get("devices", {})
     yield "the devices", f"{devices.get('count')} of {devices.get('kind')}"
-
-
-def _flat(name: str, value: Any) -> Iterator[tuple[str, str]]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _flat(f"{name}.{key}" if name else str(key), item)
-    else:
-        yield name, _ADDRESS.sub("", json.dumps(value, ensure_ascii=False, default=dict))

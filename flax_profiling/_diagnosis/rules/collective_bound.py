@@ -1,7 +1,7 @@
 """The devices spend much of a capture waiting on collectives."""
 
 from flax_profiling._diagnosis.finding import UNDER_WAY, Finding, Json, Kind, at
-from flax_profiling._diagnosis.rule import Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Findings, Rule
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.table import byte_size
 
@@ -27,8 +27,7 @@ class CollectiveBound(Rule):
         ),
     )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
         self._programs: dict[str, Event] = {}
         self._captures: list[Json] = []
         self._is_read = False

@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 from flax_profiling._diagnosis.finding import Finding, Json, Kind, is_of_last_attempt
-from flax_profiling._diagnosis.rule import Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Findings, Rule
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.table import byte_size
 
@@ -27,8 +27,7 @@ class Crash(Rule):
         ),
     )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
         self._steps: deque[Event] = deque(maxlen=_LAST_STEPS)
         self._program: Json | None = None
         self._device_was_full = False

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from flax_profiling._diagnosis.finding import Finding, Kind
 from flax_profiling._diagnosis.holdups import GARBAGE_COLLECTOR
-from flax_profiling._diagnosis.rule import Context, Findings
+from flax_profiling._diagnosis.rule import Findings
 from flax_profiling._diagnosis.rules.host_sync import FLOOR_SECONDS, Cause
 from flax_profiling._diagnosis.rules.host_wastes import Wastes
 from flax_profiling._diagnosis.steps import Timed
@@ -50,8 +50,8 @@ class GcPauses(Wastes):
         ),
     )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
+        super().__init__()
         self._sums = _Sums()
         # The seconds that each line has set off, and how: by a call, or by making objects.
         self._triggers = Counter[tuple[str, str]]()

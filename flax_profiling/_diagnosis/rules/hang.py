@@ -1,7 +1,7 @@
 """The loop makes no progress for longer than its phase allows."""
 
 from flax_profiling._diagnosis.finding import Finding, Json, Kind, is_of_last_attempt
-from flax_profiling._diagnosis.rule import Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Findings, Rule
 from flax_profiling._job.log.layout import Event
 
 STEP_PHASES = ("data", "step", "between_steps")
@@ -41,8 +41,7 @@ class Hang(Rule):
         ),
     )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
         self._open: Finding | None = None
         self._steps = 0
         self._shortest = float("inf")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from flax_profiling._diagnosis.finding import Finding
 from flax_profiling._diagnosis.holdups import GARBAGE_COLLECTOR
 from flax_profiling._diagnosis.host_profile import Doing, Profile, by_line, seconds_of, steps_of
-from flax_profiling._diagnosis.rule import Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Findings, Rule
 from flax_profiling._diagnosis.rules.host_sync import HOST_SYNC, Cause, read_in
 from flax_profiling._diagnosis.rules.host_work import (
     EAGER_OPS,
@@ -46,8 +46,7 @@ def explains_waits(profile: Profile, causes: Sequence[Cause]) -> bool:
 class Wastes(Rule):
     """Reports each kind of waste once, and adds to its cost for as long as it lasts."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
         # Of the steps without a span: the first and the last, their number, and their time.
         self._first = self._last = self._count = 0
         self._seconds = 0.0
@@ -82,8 +81,8 @@ class Wastes(Rule):
 class HostWastes(Wastes):
     kinds = (HOST_SYNC, HOST_BOUND, EAGER_OPS)
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
+        super().__init__()
         self._behind = 0.0
         self._causes: list[Cause] = []
         self._hides_input = False

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from flax_profiling._diagnosis.finding import Finding, Kind, step_time
-from flax_profiling._diagnosis.rule import HOLD_SECONDS, Context, Findings, Rule
+from flax_profiling._diagnosis.rule import HOLD_SECONDS, Findings, Rule
 from flax_profiling._diagnosis.steps import Timed
 from flax_profiling._job.log.layout import Event
 
@@ -47,8 +47,7 @@ class InputBound(Rule):
         ),
     )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
         # What waits for a profile of the host, and since when.
         self._held: list[Finding] = []
         self._held_since = 0.0

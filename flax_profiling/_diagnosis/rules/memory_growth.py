@@ -3,7 +3,7 @@
 import math
 
 from flax_profiling._diagnosis.finding import Finding, Kind, at
-from flax_profiling._diagnosis.rule import Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Findings, Rule
 from flax_profiling._diagnosis.trends import Growth, Point, Trend
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.table import byte_size, duration
@@ -47,8 +47,7 @@ class MemoryGrowth(Rule):
 
     kinds = (KIND,)
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
         self._memories = [_Memory("host"), _Memory("device")]
         self._began: float | None = None
         self._last = -math.inf

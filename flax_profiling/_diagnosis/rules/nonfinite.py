@@ -6,7 +6,7 @@ import re
 
 from flax_profiling._common import text
 from flax_profiling._diagnosis.finding import Finding, Json, Kind, is_of_last_attempt
-from flax_profiling._diagnosis.rule import Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Findings, Rule
 from flax_profiling._job.log.layout import Event
 
 MAX_LISTED = 8
@@ -30,8 +30,7 @@ class Nonfinite(Rule):
         ),
     )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
         self._stopped = False
         self._seen: set[str] = set()
         self._told = 0

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
 from flax_profiling._diagnosis.finding import Finding, Kind
-from flax_profiling._diagnosis.rule import Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Findings, Rule
 from flax_profiling._diagnosis.steps import Timed
 from flax_profiling._job.log.events import OWN_PREFIX
 from flax_profiling._job.log.layout import Event
@@ -31,8 +31,7 @@ class Recompile(Rule):
         ),
     )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
         self._costs = _Costs()
         self._first_step: int | None = None
         self._seconds = 0.0
@@ -53,9 +52,8 @@ class Recompile(Rule):
         seconds = earlier_stages + event["time"] - event["start"]
         self._seconds = 0.0 if stage == "compile" else seconds
         span, eager = event.get("inside", ""), bool(event.get("eager"))
-        if stage != "compile" or span in _OWN_SPANS or function.startswith(OWN_PREFIX):
-            return
-        if event.get("pgle"):
+        is_ours = span in _OWN_SPANS or function.startswith(OWN_PREFIX)
+        if stage != "compile" or is_ours or event.get("pgle"):
             return
 
         in_step = bool(event.get("in_step")) and not span

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable
 
 from flax_profiling._diagnosis.finding import Finding, Kind, at, step_time
-from flax_profiling._diagnosis.rule import Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Findings, Rule
 from flax_profiling._job.log.layout import Event
 
 # Steps must take so many times as long and so many seconds more. Short ones wander further.
@@ -44,8 +44,7 @@ class Restart(Rule):
         ),
     )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
         self._earlier: Event | None = None
         # The start and the spans up to the first step. Then that step's wait, and where it was.
         self._opening: list[Event] = []

@@ -7,7 +7,7 @@ from statistics import median
 
 from flax_profiling._diagnosis.finding import Finding, Kind, step_time
 from flax_profiling._diagnosis.holdups import CORE_QUEUE, GARBAGE_COLLECTOR, HOST_CAUSES
-from flax_profiling._diagnosis.rule import Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Findings, Rule
 from flax_profiling._diagnosis.rules import input_bound
 from flax_profiling._diagnosis.steps import DOING, PHASES, Timed
 from flax_profiling._job.log.layout import Event
@@ -124,8 +124,7 @@ class SlowSteps(Rule):
 
     kinds = (SLOW_STEP, SLOWDOWN)
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
         self._found: list[Finding] = []
         self._new_program_at = math.inf
         self.baseline = Baseline()

@@ -4,16 +4,14 @@ Collectives make every process's step equally long, so only the time for which a
 own device idle tells them apart.
 """
 
-from collections import deque
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median_low
 from typing import NamedTuple
 
 from flax_profiling._diagnosis.finding import Finding, Kind, step_time
-from flax_profiling._diagnosis.rule import Context, Rule
+from flax_profiling._diagnosis.rule import Rule
 from flax_profiling._diagnosis.steps import DOING, PHASES, Timed
 
-_MAX_RECENT_STEPS = 256
 _MIN_STEPS = 6
 _ENOUGH_STEPS = 10
 _ENOUGH_SECONDS = 0.5
@@ -42,7 +40,7 @@ def _words(found: Finding, _: str) -> tuple[str, str]:
 
 
 class Straggler(Rule):
-    """Keeps this process's part. The merger on process 0 has `Stragglers` compare them."""
+    """No one process's facts show it. The merger on process 0 has `Stragglers` compare them."""
 
     kinds = (
         Kind(
@@ -54,14 +52,6 @@ class Straggler(Rule):
             words=_words,
         ),
     )
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self.latest: deque[Timed] = deque(maxlen=_MAX_RECENT_STEPS)
-
-    def on_steps(self, steps: Sequence[Timed]) -> None:
-        if self.context.options["processes"] > 1:
-            self.latest += (step for step in steps if not step.is_excused)
 
 
 def recent_steps(samples: Sequence[Timed]) -> RecentSteps | None:

@@ -43,7 +43,6 @@ class ProgramProbe(Builtin):
         self._doubts: list[str] = []
         self._runs_eager_ops = False
         self._due = False
-        self._has_stepped = False
 
         self._lock = Lock()
         self._reader: Thread | None = None
@@ -82,9 +81,7 @@ class ProgramProbe(Builtin):
 
     def _add(self, event: Event) -> None:
         if event["type"] == "step":
-            if self._compiled or not self._has_stepped:
-                self._due = True
-            self._has_stepped = True
+            self._due |= bool(self._compiled) or self._reader is None
         elif event["type"] == "step_function":  # `flax-profiling run` knows it only afterwards.
             self._compiled.update(dict.fromkeys(event["programs"]))
             self._doubts += event["uncounted"]
