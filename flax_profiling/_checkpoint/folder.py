@@ -83,12 +83,14 @@ class Folder:
         numbers = (name.removesuffix(UNFINISHED) for name in self._names())
         self.ledger.load({int(number) for number in numbers if STEP.fullmatch(number)})
         steps = self.steps()
-        for step in sorted(self.ledger.steps):
-            # One that lacks only its commit file must be read and judged, and not cleared away.
-            if step > max(steps, default=-1) and checkpoints.was_committed(self._store, step):
+        scores, newest = self._retention.scores, max(steps, default=-1)
+        best = checkpoints.best_step(self.ledger.steps, scores.values, scores.mode)
+        for step in self.ledger.steps.difference(steps):
+            # No pruning took the commit file of these, so they must not be cleared away.
+            if (step > newest or step == best) and checkpoints.was_committed(self._store, step):
                 self._store.write(f"{layout.CHECKPOINTS}/{step}/{COMMITTED}", b"Committed\n")
                 steps.append(step)
-        return steps
+        return sorted(steps)
 
     def set_aside(self, step: int) -> str:
         """Returns where the checkpoint is now."""
@@ -100,7 +102,7 @@ class Folder:
 
     def clear(self) -> None:
         """Removes what this job left half-written."""
-        for name in self._names():
+        for name in set(self._names()).difference(map(str, self.ledger.lasting)):
             number = name.removesuffix(UNFINISHED)
             if name.startswith(PROBE):
                 self.path(name).rmtree()

@@ -14,7 +14,8 @@ from flax_profiling._run.cluster.cluster import Cluster
 
 # How tensorstore, XLA and Python name trouble that says nothing about the files.
 _MAY_PASS = re.compile(
-    r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|Out of memory|(Connection\w*|Timeout|Memory)Error)\b"
+    r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|Out of memory"
+    r"|Too many open files|Error allocating|(Connection\w*|Timeout|Memory|Permission)Error)\b"
 )
 
 

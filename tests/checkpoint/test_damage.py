@@ -143,6 +143,28 @@ def test_an_error_that_passes_is_no_damage(checkpoints, tmp_path, monkeypatch):
     assert sorted(os.listdir(checkpoints)) == ["1", "2", "3"]
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("PERMISSION_DENIED: the token has expired"),
+        OSError(24, "Too many open files"),
+        RuntimeError("RESOURCE_EXHAUSTED: Error allocating device buffer"),
+    ],
+)
+def test_trouble_that_outlasts_two_reads_is_no_damage(checkpoints, tmp_path, monkeypatch, error):
+    real = reader._values
+
+    def values(handler, path, *more):
+        if path.name == "3":
+            raise error
+        return real(handler, path, *more)
+
+    monkeypatch.setattr(reader, "_values", values)
+    with pytest.raises(OSError, match="no sign of damage"):
+        train(tmp_path, 3)
+    assert sorted(os.listdir(checkpoints)) == ["1", "2", "3"]
+
+
 def test_a_signal_handlers_exception_in_a_restore_is_the_users(checkpoints, tmp_path, monkeypatch):
     def on_signal(number, frame):
         raise ZeroDivisionError

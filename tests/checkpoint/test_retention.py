@@ -114,6 +114,19 @@ def test_a_checkpoint_knows_that_it_lasts_when_the_ledger_is_lost(tmp_path):
     assert [step for step, *_ in kept(result)] == [2, 4]
 
 
+@pytest.mark.parametrize("options", [{"keep_every": 2}, {"best": "eval/loss"}])
+def test_a_promised_checkpoint_outlives_the_loss_of_its_commit_file(bucket, options):
+    def train():
+        callback = fp.CheckpointCallback(every=1, keep=1, **options)
+        return fit(bucket.url, callback, evals({2: 1.0}), max_steps=3)
+
+    train()
+    bucket.delete("job/checkpoints/2/commit_success.txt")
+    left = set(bucket.names("job/checkpoints/2/"))
+    assert [step for step, *_ in kept(train())] == [2, 3]
+    assert left and left <= set(bucket.names("job/checkpoints/2/"))
+
+
 def test_a_save_stands_in_for_a_multiple_that_failed_and_others_checkpoints_stay():
     policy = Retention(2, 100, Scores(None, "min", print))
     steps = [50, 90, 110, 150, 200, 250, 420, 430, 440, 450]
