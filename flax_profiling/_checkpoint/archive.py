@@ -15,7 +15,7 @@ from flax_profiling._common.errors import describe
 from flax_profiling._common.signals import pass_on_interrupt
 from flax_profiling._common.worker import spawn
 from flax_profiling._job.log import events
-from flax_profiling._run.internals import Internals
+from flax_profiling._run.run import Run, internals_of
 
 _MAX_FAILURES = 5
 # A store that takes no small write for so long is down, and not just slow.
@@ -26,9 +26,9 @@ _ROUND_SECONDS = 1.0
 class Archive:
     """Between `wait` and the next `save`, `steps` and `failures` are the same on all processes."""
 
-    def __init__(self, folder: Folder, engine: Internals, report: Callable[..., None]) -> None:
-        self._folder, self._engine, self._cluster = folder, engine, engine.cluster
-        self._report = report
+    def __init__(self, folder: Folder, run: Run, report: Callable[..., None]) -> None:
+        self._folder, self._engine, self._report = folder, internals_of(run), report
+        self._cluster = self._engine.cluster
         self.url = folder.url
         # Those found at the start, then those saved. All but the last may have been pruned.
         self.steps: list[int] = []

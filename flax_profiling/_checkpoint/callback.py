@@ -90,7 +90,7 @@ class CheckpointCallback(Builtin):
         self._retention = Retention(self.keep, self.keep_every, self._scores)
         folder = Folder(info.directory, engine.workspace.store, info.attempt, self._retention)
         self._recovery = Recovery(folder, engine.cluster, self._report)
-        self._archive = Archive(folder, engine, self._report)
+        self._archive = Archive(folder, run, self._report)
         self._archive.open()
         # The non-finite leaves that the job began with.
         self._allowed: survey.Flaws | None = None
@@ -145,7 +145,12 @@ class CheckpointCallback(Builtin):
         ):
             archive.join()
             if untried or (saves and archive.failures):
-                self._save_last()
+                archive.wait(through_outage=True)
+                if archive.overtaken:
+                    raise archive.overtaken
+                if self._save():
+                    archive.wait(through_outage=True)
+                    archive.raise_failure()
 
     def on_run_closed(self, run: Run) -> None:
         # Only now has every callback logged its metrics of the last step.
@@ -251,15 +256,6 @@ class CheckpointCallback(Builtin):
             )
         self._count_from(self._run.completed_steps)
         self._may_retry = self._run.info.process_index == 0
-
-    def _save_last(self) -> None:
-        archive = self._archive
-        archive.wait(through_outage=True)
-        if archive.overtaken:
-            archive.raise_failure()
-        if self._save():
-            archive.wait(through_outage=True)
-            archive.raise_failure()
 
     def _save(self) -> bool:
         """False if this state must not be saved, or has been."""

@@ -58,7 +58,7 @@ def to_write(state: Any, looks: dict[str, survey.Look], cluster: Cluster) -> tup
         items[ROWS] = ocp.args.PyTreeSave([_rows(local[name]) for name in differing])
     notes = Notes(
         kinds={name: leaves.kind_of(leaf) for name, leaf in named.items()},
-        on_mesh=[name for name, leaf in named.items() if leaves.is_scalar_on_mesh(leaf)],
+        on_mesh=[name for name, x in named.items() if leaves.whole_mesh(x) and x.shape == ()],
         process_count=cluster.count,
         per_process=differing,
         shapes={name: list(leaves.stored_shape(leaf)) for name, leaf in named.items()},

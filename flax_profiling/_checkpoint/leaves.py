@@ -163,13 +163,9 @@ def placement(leaf: Any) -> jax.sharding.Sharding | None:
     return getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
 
 
-def is_scalar_on_mesh(leaf: Any) -> bool:
-    return _whole_mesh(leaf) is not None and leaf.shape == ()
-
-
 def with_scalars_on_mesh(tree: Any, names: set[str]) -> Any:
     """Puts counters like `step=0` where the first step put them, which saves a second compile."""
-    meshes = {_whole_mesh(leaf) for leaf in jax.tree.leaves(tree)} - {None}
+    meshes = {whole_mesh(leaf) for leaf in jax.tree.leaves(tree)} - {None}
     if len(meshes) != 1:
         return tree
     sharding = jax.sharding.NamedSharding(meshes.pop(), jax.sharding.PartitionSpec())
@@ -220,7 +216,7 @@ def _described(array: Any) -> jax.ShapeDtypeStruct:
     )
 
 
-def _whole_mesh(leaf: Any) -> Any:
+def whole_mesh(leaf: Any) -> Any:
     mesh = getattr(placement(leaf), "mesh", None)
     return mesh if mesh is not None and mesh.size == jax.device_count() else None
 

@@ -46,13 +46,6 @@ class Arbiter:
 
     def add(self, finding: Finding, rule: object) -> None:
         """While the host is sampled, slow steps that it may explain wait for the result."""
-        if finding.once and not finding.ongoing:
-            if (finding.kind, finding.key) in self._told:
-                return
-            self._told.add((finding.kind, finding.key))
-        if not finding.phase:
-            self.verdicts.append(finding)
-            return
         on_host = finding.phase != "device" or finding.where == GARBAGE_COLLECTOR
         waits = finding.kind in ("slow_step", "slowdown") and (on_host or self._held)
         if waits and self._context.is_sampling:
@@ -72,15 +65,23 @@ class Arbiter:
             self._pass_on_updates()
 
     def _weigh(self, finding: Finding, rule: object) -> None:
-        if any(other.explains(finding) for other in self._rules if other is not rule):
+        others = (other for other in self._rules if other is not rule)
+        if finding.phase and any(other.explains(finding) for other in others):
             return
+        if finding.once and not finding.ongoing:
+            if (finding.kind, finding.key) in self._told:
+                return
+            self._told.add((finding.kind, finding.key))
         finding = finding._replace(process=self._context.options["process"])
-        if not finding.ongoing:
+        if not finding.phase:
+            self.verdicts.append(finding)
+        elif finding.ongoing:
+            earlier = self._updates.get(who := (finding.kind, finding.phase))
+            cost = finding.cost + (earlier.cost if earlier else 0.0)
+            self._updates[who] = finding._replace(cost=cost)
+        else:
             self._pass_on_updates()  # They belong to the findings before this one.
             self.pass_on(finding)
-            return
-        earlier = self._updates.get(who := (finding.kind, finding.phase))
-        self._updates[who] = finding._replace(cost=finding.cost + (earlier.cost if earlier else 0))
 
     def _pass_on_updates(self) -> None:
         updates, self._updates, self._updated = self._updates, {}, self._context.now

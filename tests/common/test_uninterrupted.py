@@ -13,7 +13,7 @@ import pytest
 import flax_profiling as fp
 from flax_profiling._common import frames
 from flax_profiling._diagnosis.probes.holdups import HoldupProbe
-from flax_profiling._diagnosis.probes.host.burst import Burst, Target
+from flax_profiling._diagnosis.probes.host.burst import Burst
 from flax_profiling._run import stacks
 from flax_profiling._run.recording.completion import all_ready
 from support import processes
@@ -71,8 +71,8 @@ def read_in_every_way(folder):
     faulthandler.enable()
     faulthandler.dump_traceback_later(60, exit=True)
     with fp.Run(output_dir=folder) as run:
-        target = Target(run, HoldupProbe(run.now))
-        burst = Burst(target)
+        target = HoldupProbe(run.now)
+        burst = Burst(run, target)
         burst.stop()
 
     def sample(thread):
@@ -80,7 +80,7 @@ def read_in_every_way(folder):
         burst._look()
 
     of_stacks = [stacks.place, stacks.all_stacks, sample]
-    of_arrays = [all_ready, lambda _: target.arrays.count_pending()]
+    of_arrays = [all_ready, lambda _: burst.arrays.count_pending()]
     ways = [(read_while_a_thread_ends, read) for read in of_stacks]
     ways += [(read_while_arrays_are_deleted, read) for read in of_arrays]
     return [sum(way(read, at) for at in [*range(20), 50, 100]) for way, read in ways]

@@ -114,6 +114,12 @@ def test_a_name_that_matches_no_metric_is_said_once(tmp_path, caplog):
     assert "'loss'" in warning and "train_loss" in warning
 
 
+def test_an_evals_name_that_never_comes_is_said_beside_another(tmp_path, caplog):
+    fit(tmp_path, fp.HealthCallback(stop_on_nonfinite=["lose", "eval/lose"]), max_steps=30)
+    first, last = [text for text in warnings_in(caplog) if "stop_on_nonfinite" in text]
+    assert "names 'lose'," in first and "names 'eval/lose'," in last
+
+
 def test_watching_the_loss_does_not_hold_the_host_back(tmp_path):
     pending = []
     note = At(8, lambda run: pending.append(run._loop.internals.pending_steps))

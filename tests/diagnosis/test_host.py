@@ -22,7 +22,7 @@ import flax_profiling as fp
 from flax_profiling._diagnosis.host_profile import Doing, Place
 from flax_profiling._diagnosis.probes.holdups import HoldupProbe
 from flax_profiling._diagnosis.probes.host import probe, shares
-from flax_profiling._diagnosis.probes.host.burst import Burst, Look, Target
+from flax_profiling._diagnosis.probes.host.burst import Burst, Look
 from flax_profiling._diagnosis.probes.host.doings import Places
 from flax_profiling._diagnosis.probes.source import instruction_at
 from flax_profiling._jax.live import Arrays
@@ -212,7 +212,7 @@ def test_a_loader_is_known_even_if_every_look_falls_inside_it(tmp_path):
 
     with fp.Run(output_dir=tmp_path) as run, run.step():
         collector, stacks = HoldupProbe(run.now), []
-        burst = Burst(Target(run, collector))
+        burst = Burst(run, collector)
         burst.on_step()
         while not any(id(loader.__code__) in dict(stack) for stack in stacks):
             seen = len(burst.looks)
@@ -225,7 +225,7 @@ def test_a_loader_is_known_even_if_every_look_falls_inside_it(tmp_path):
 
 def test_a_host_that_keeps_ahead_is_never_looked_at(tmp_path, monkeypatch):
     bursts = []
-    monkeypatch.setattr(probe, "Burst", bursts.append)
+    monkeypatch.setattr(probe, "Burst", lambda *given: bursts.append(given))
     state = jax.block_until_ready(device_step(0.1)(initial_state(), 0))[0]
     options = {"step_fn": device_step(0.1), "state": state, "max_steps": 14}
     assert not wastes(fit(tmp_path, fp.HealthCallback(), **options)) and not bursts
@@ -265,7 +265,7 @@ def test_a_loader_that_is_forked_during_a_burst_has_pythons_usual_switches(tmp_p
     usual = sys.getswitchinterval()
     with fp.Run(output_dir=tmp_path) as run:
         collector = HoldupProbe(run.now)
-        burst = Burst(Target(run, collector))
+        burst = Burst(run, collector)
         wait_until(lambda: sys.getswitchinterval() < usual)
         if (child := os.fork()) == 0:
             os._exit(sys.getswitchinterval() != usual)

@@ -2,9 +2,10 @@
 
 import pytest
 
-from flax_profiling._diagnosis.finding import Line
+from flax_profiling._diagnosis.finding import Finding, Line
 from flax_profiling._diagnosis.host_profile import Doing, Place, Profile, Slice
 from flax_profiling._diagnosis.probes.host.shares import summed
+from flax_profiling._diagnosis.rule import Rule
 from flax_profiling._diagnosis.rules.gc_pauses import GcPauses
 from flax_profiling._diagnosis.rules.host_wastes import causes_in, explains_waits
 from support.facts import Facts
@@ -167,3 +168,20 @@ def test_collections_count_as_far_as_the_device_waits_for_them():
 def test_short_collections_that_the_queue_hides_do_not_hide_the_long_ones(short):
     assert gc_gain(15, 0.1, queue=2, in_other_steps=short) == pytest.approx(1.6, abs=0.05)
     assert gc_gain(15, short, queue=2, in_other_steps=short) is None
+
+
+def test_a_finding_that_is_told_once_is_not_used_up_while_another_explains_it():
+    class Pauses(Rule):
+        kinds = GcPauses.kinds
+
+        def on_pause(self, fact):
+            yield Finding("gc_pauses", "Paused.", step=fact["step"], phase="data", once=True)
+
+    class Work(Rule):
+        def explains(self, finding):
+            return finding.step == 1
+
+    run = Facts([Pauses, Work])
+    for _ in range(3):
+        run.steps(1).fact("pause")
+    assert [finding.step for finding in run.end()] == [2]

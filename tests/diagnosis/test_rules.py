@@ -115,4 +115,5 @@ def test_the_page_of_findings_is_generated_and_has_every_kind_that_is_reported()
     assert (ROOT / "docs/findings.md").read_text() == written, "Run make docs."
     source = "".join(path.read_text() for path in (ROOT / "flax_profiling").rglob("*.py"))
     reported = set(re.findall(r'\b(?:_?report(?:_finding)?|Finding)\(\s*"([a-z_]+)",', source))
+    reported.discard("start")  # A key, which the sink of ML Diagnostics gives first.
     assert len(reported) > 30 and reported <= KINDS.keys()

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import sys
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable
 from pathlib import Path
@@ -24,7 +25,7 @@ class HoldupProbe:
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         # Each pause's end, the seconds of all up to then, and the user's instruction that began it.
         self._pauses: deque[tuple[float, float, tuple[CodeType, int] | None]] = deque(maxlen=8192)
         self._recorded = self._taken = 0.0
@@ -33,19 +34,24 @@ class HoldupProbe:
         self._places: deque[tuple[float, str]] = deque(maxlen=512)
         self._schedule = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
         self._waited = now(), self._core_wait()
+        self._clock: int | None = None
+        with contextlib.suppress(AttributeError, OSError):  # macOS has none.
+            self._clock = time.pthread_getcpuclockid(self.thread)
         gc.callbacks.append(self._on_collection)
 
     def close(self) -> None:
         if self._on_collection in gc.callbacks:
             gc.callbacks.remove(self._on_collection)
 
-    def collected(self) -> float:
-        total, began = self._state
-        return total if began is None else total + self._now() - began
+    def times(self) -> tuple[float, float, float]:
+        """The run's clock, the thread's seconds on a core, and those of garbage collection."""
+        running = 0.0 if self._clock is None else time.clock_gettime(self._clock)
+        (total, began), now = self._state, self._now()
+        return now, running, total if began is None else total + now - began
 
     def look(self) -> None:
         """For a thread that sees that a step is overdue."""
-        self._places.append((round(self._now(), 6), place(self._thread)))
+        self._places.append((round(self._now(), 6), place(self.thread)))
 
     def take(self) -> dict[str, Any]:
         """The fields of a `holdups` fact. None of them if nothing has happened."""
@@ -65,8 +71,9 @@ class HoldupProbe:
     def _take_pauses(self) -> tuple[list[Any], list[Any]]:
         """The new pauses, and the seconds that each of the user's lines has set off."""
         new, pauses, sites = take_all(self._pauses), [], Counter[Any]()
-        if self._state[1] is not None:  # Finalisers let other threads run before it has ended.
-            new.append((self._now(), self.collected(), None))
+        (total, began), now = self._state, self._now()
+        if began is not None:  # Finalisers let other threads run before it has ended.
+            new.append((now, total + now - began, None))
         for end, total, site in new:
             if (seconds := round(total - self._taken, 6)) > 0:
                 self._taken = total
@@ -92,7 +99,7 @@ class HoldupProbe:
         self._state = total, None
 
     def _trigger(self) -> tuple[CodeType, int] | None:
-        frame: FrameType | None = sys._getframe() if threading.get_ident() == self._thread else None
+        frame: FrameType | None = sys._getframe() if threading.get_ident() == self.thread else None
         while frame and not is_users(frame.f_code.co_filename):
             frame = frame.f_back
         return (frame.f_code, frame.f_lasti) if frame else None

@@ -37,11 +37,11 @@ class Crash(Rule):
 
     def on_programs_read(self, fact: Event) -> Findings:
         self._program = fact["summary"]
-        yield from self._explain_failed_step()
+        return self._explain_failed_step()
 
     def on_finding(self, note: Event) -> Findings:
         self._device_was_full |= note["kind"] == "step_failed" and is_out_of_memory(note["message"])
-        yield from self._explain_failed_step()
+        return self._explain_failed_step()
 
     def on_raised(self, fact: Event) -> Findings:
         details = {key: fact[key] for key in ("out_of_memory", "traceback", "memory")}

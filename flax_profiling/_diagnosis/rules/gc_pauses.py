@@ -77,12 +77,12 @@ class GcPauses(Wastes):
             if not self.context.is_sampling:
                 yield from self._check(_ENOUGH_SECONDS)
 
-    def on_end(self, fact: Event) -> Findings:
-        yield from self._check(_ENOUGH_SECONDS_AT_END)
+    def on_end(self, _: Event) -> Findings:
+        return self._check(_ENOUGH_SECONDS_AT_END)
 
     def _check(self, enough: float) -> Findings:
         self._open = list(self._found()) if self._seconds >= enough else []
-        yield from self._open
+        return iter(self._open)
 
     def _sum_up(self, steps: Sequence[Timed]) -> None:
         sums, between = self._sums, self.context.holdups.collecting

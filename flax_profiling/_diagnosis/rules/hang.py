@@ -58,10 +58,8 @@ class Hang(Rule):
         self._steps += 1
 
     def on_span_end(self, event: Event) -> None:
-        name = event["name"]
-        if name not in _UNPREDICTABLE and (
-            name in self._spans or len(self._spans) < _MAX_SPAN_NAMES
-        ):
+        name, has_room = event["name"], len(self._spans) < _MAX_SPAN_NAMES
+        if name not in _UNPREDICTABLE and (has_room or name in self._spans):
             self._spans[name] = max(self._spans.get(name, 0.0), event["time"] - event["start"])
 
     def on_stuck(self, fact: Event) -> Findings:

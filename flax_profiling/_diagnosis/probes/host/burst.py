@@ -54,27 +54,10 @@ class Look(NamedTuple):
         return self.pending > 0
 
 
-class Target:
-    """What a burst looks at. Create it on the training thread."""
-
-    def __init__(self, run: Run, holdups: HoldupProbe) -> None:
-        self.run, self.holdups = run, holdups
-        self.thread = threading.get_ident()
-        self.arrays = Arrays()
-        self._clock: int | None = None
-        with contextlib.suppress(AttributeError, OSError):  # macOS has none.
-            self._clock = time.pthread_getcpuclockid(self.thread)
-
-    def times(self) -> tuple[float, float, float]:
-        """The run's clock, the thread's seconds on a core, and those of garbage collection."""
-        running = 0.0 if self._clock is None else time.clock_gettime(self._clock)
-        return self.run.now(), running, self.holdups.collected()
-
-
 class Burst:
     """Looks on a thread of its own until it is stopped."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, run: Run, holdups: HoldupProbe) -> None:
         self.looks: list[Look] = []
         # By `id`: each code object seen, with its module's variables.
         self.code: dict[int, tuple[CodeType, dict[str, Any]]] = {}
@@ -82,9 +65,9 @@ class Burst:
         self.dispatches: Counter[Site] = Counter()
         # Where a step begins, which shows the loop even if every look falls inside its loader.
         self.step_stack: Stack = ()
-        self.began = target.run.now()
-        self.computes_on_host = target.arrays.are_on_host
-        self._target = target
+        self.began = run.now()
+        self.arrays = Arrays()
+        self._run, self._holdups = run, holdups
         self._stopped = threading.Event()
         self._stacks: dict[Stack, Stack] = {}
         self.outcome = in_background("host", self._look_until_stopped)
@@ -98,14 +81,11 @@ class Burst:
         if not self.step_stack:
             self.step_stack = self._stack(outwards(sys._getframe()))
 
-    def count_dispatches(self) -> None:
-        self.dispatches |= self._target.arrays.count_by_call()
-
     def _look_until_stopped(self) -> None:
-        target, run = self._target, self._target.run
+        run, times = self._run, self._holdups.times
         # Even spacing could fall in step with the loop. The user's generator is left alone.
         jitter, cost = random.Random(0), 0.0
-        before = target.times()
+        before = times()
         with prompt_switches():
             while True:
                 thinned = (before[0] - self.began) / _DENSE_LOOKS
@@ -116,7 +96,7 @@ class Burst:
                 stack, pending = self._look()
                 if not stack:
                     return
-                after = target.times()
+                after = times()
                 seconds, running, collecting = map(operator.sub, after, before)
                 before, step = after, run.completed_steps
                 if seconds > 0 and run.activity().phase in STEP_PHASES:
@@ -127,8 +107,8 @@ class Burst:
                 cost += (min(time.thread_time() - began, 2 * cost + 1e-4) - cost) / 16
 
     def _look(self) -> tuple[Stack, int]:
-        stack = self._stack(outwards(top_frames().get(self._target.thread)))
-        return stack, self._target.arrays.count_pending()
+        stack = self._stack(outwards(top_frames().get(self._holdups.thread)))
+        return stack, self.arrays.count_pending()
 
     def _stack(self, frames: Iterable[FrameType]) -> Stack:
         sites = []

@@ -90,7 +90,7 @@ class Places:
             doing = Doing.DISPATCH  # A CPU runs the program's callbacks on the calling thread.
         elif doing is Doing.OURS and loading:
             doing = Doing.WORK
-        if doing is Doing.NUMPY and not self._burst.computes_on_host:
+        if doing is Doing.NUMPY and not self._burst.arrays.are_on_host:
             doing = Doing.WORK
         lines = tuple(frames[index].instruction.line for index in own)
         is_native = not below and bool(frames[-1].instruction.callee)

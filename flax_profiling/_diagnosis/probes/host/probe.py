@@ -7,7 +7,7 @@ import jax
 
 from flax_profiling._diagnosis.host_profile import Profile, seconds_of
 from flax_profiling._diagnosis.live import Diagnosis
-from flax_profiling._diagnosis.probes.host.burst import Burst, Target
+from flax_profiling._diagnosis.probes.host.burst import Burst
 from flax_profiling._diagnosis.probes.host.shares import profile_of
 from flax_profiling._diagnosis.rules.host_sync import READ_GAIN
 from flax_profiling._diagnosis.rules.host_wastes import SHORT_STEP_SECONDS, causes_in
@@ -35,7 +35,6 @@ class HostProbe(Builtin):
 
     def __init__(self, run: Run, diagnosis: Diagnosis) -> None:
         self._run, self._diagnosis = run, diagnosis
-        self._target = Target(run, diagnosis.holdups)
         # Through Pathways' proxy, asking whether an array is ready takes a request.
         self._may_look = "proxy" not in (jax.config.values.get("jax_platforms") or "")
         # Of the latest steps: their number, their seconds, and those with the host not ahead.
@@ -89,7 +88,7 @@ class HostProbe(Builtin):
             elif context.profile:
                 self._diagnosis.tell("host", profile=None)
         if is_due and self._may_look and not OWNER.locked():
-            self._burst, self._steps, self._tried = Burst(self._target), [], 0.0
+            self._burst, self._tried = Burst(self._run, self._diagnosis.holdups), 0.0
             self._diagnosis.tell("sampling")
         if self._burst or self._seconds > _FIRST_REST_SECONDS:
             self._count, self._seconds, self._behind = 0, 0.0, 0.0

@@ -23,7 +23,7 @@ def profile_of(burst: Burst, steps: Sequence[Timed], queued: float) -> Profile:
     looks = [look for look in looks if looks[0].step < look.step < looks[-1].step]
     if len(looks) < 2:
         return Profile([])
-    burst.count_dispatches()
+    burst.dispatches |= burst.arrays.count_by_call()
     places = Places(burst, (look.stack for look in looks))
     settled = _settled(looks, places, updates, queued)
     eager_lines = {place.lines[-1:] for place in settled if place.doing is Doing.EAGER}

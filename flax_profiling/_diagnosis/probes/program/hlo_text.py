@@ -8,7 +8,6 @@ import codecs
 import math
 import re
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from flax_profiling._common.frames import is_users
@@ -127,10 +126,6 @@ class Module:
         """For each output that reuses a donated argument's memory, that argument."""
         pairs = re.findall(r"\{(\d*)\}: \((\d+), \{", self.header)
         return {int(output or 0): int(parameter) for output, parameter in pairs}
-
-    def instructions(self) -> Iterator[Instruction]:
-        for computation in self.computations.values():
-            yield from computation.instructions.values()
 
     def called(self, instruction: Instruction, attribute: str) -> list[Computation]:
         names = instruction.find(rf"\b(?:{attribute})=(\{{[^}}]*\}}|%[\w.-]+)")

@@ -149,25 +149,21 @@ def _copied_state(program: Program, state: Counter[int], alone: bool) -> dict[st
         state: The sizes of the state's arrays, if the step reports them.
         alone: Whether the step runs nothing else. If it does, that may need the old state.
     """
-    fresh = Counter(
-        output.array
-        for output in program.outputs
-        if not output.reuses_argument and (alone or not output.is_gradient)
-    )
+    new = [(array, is_gradient) for array, reused, is_gradient in program.outputs if not reused]
+    fresh = Counter(array for array, is_gradient in new if alone or not is_gradient)
     left, sizes = state.copy(), Counter[str]()
-    for argument in program.arguments:
-        array = argument.array
-        if not argument.donated and fresh[array] > 0 and (not state or left[array.size] > 0):
+    for array, pieces, is_donated in program.arguments:
+        if not is_donated and fresh[array] > 0 and (not state or left[array.size] > 0):
             fresh[array] -= 1
             left[array.size] -= 1
             sizes["bytes"] += array.bytes
-            sizes["process_bytes"] += array.bytes * min(argument.pieces, jax.local_device_count())
+            sizes["process_bytes"] += array.bytes * min(pieces, jax.local_device_count())
     return sizes
 
 
 def _placed_batch(program: Program, state: Counter[int]) -> str | None:
     """The line that put the batch on several devices."""
-    arrays = [argument.array for argument in program.arguments]
+    arrays = [array for array, _, _ in program.arguments]
     given = [
         array for array in arrays if array.size not in (state or program.output_sizes)
     ] or arrays

@@ -1,7 +1,6 @@
 """What one compiled program does, as plain values that keep nothing of JAX's alive."""
 
 from collections import Counter
-from typing import NamedTuple
 
 import jax
 
@@ -21,19 +20,6 @@ from flax_profiling._profile.trace.op_names import COLLECTIVES, op_category, par
 _MAX_HOPS = 20
 
 
-class Argument(NamedTuple):
-    # The part on one device, and how many different parts there are.
-    array: Array
-    pieces: int
-    donated: bool
-
-
-class Output(NamedTuple):
-    array: Array
-    reuses_argument: bool
-    is_gradient: bool
-
-
 class Program:
     def __init__(self, executable: Executable, name: str) -> None:
         module = Module(executable.text())
@@ -51,8 +37,15 @@ class Program:
         # Of one call, over all devices.
         self.flops = total_flops(walk.ops) * module.devices
         self.doubts = list(dict.fromkeys(walk.doubts))
-        self.arguments, self.outputs = _arguments(module, pieces), _outputs(module)
-        self.output_sizes = Counter(output.array.size for output in self.outputs)
+        donated, parameters = set(module.aliases.values()), module.entry.parameters()
+        # The part on one device, how many different parts there are, and whether it is donated.
+        self.arguments = [
+            (array, len(set(pieces[index])), index in donated)
+            for index, each in enumerate(parameters)
+            for array in each.arrays
+        ]
+        self.outputs = _outputs(module)
+        self.output_sizes = Counter(array.size for array, _, _ in self.outputs)
         self.copies_of_the_work = _copies_of_the_work(module, pieces)
         collectives = (op for op in walk.ops if _is_collective(op.instruction))
         self.collectives = [_collective(op, module) for op in collectives]
@@ -112,20 +105,12 @@ def _cuts(module: Module) -> list[str]:
     return cuts
 
 
-def _arguments(module: Module, pieces: list[Pieces]) -> list[Argument]:
-    donated = set(module.aliases.values())
-    return [
-        Argument(array, len(set(pieces[index])), index in donated)
-        for index, each in enumerate(module.entry.parameters())
-        for array in each.arrays
-    ]
-
-
-def _outputs(module: Module) -> list[Output]:
+def _outputs(module: Module) -> list[tuple[Array, bool, bool]]:
+    """Each with whether it reuses an argument's memory, and whether it is a gradient."""
     root, aliases = module.entry.root, module.aliases
     makers = module.entry.operands(root) if root.opcode == "tuple" else [root] * len(root.arrays)
     return [
-        Output(array, index in aliases, "transpose(" in maker.op_name)
+        (array, index in aliases, "transpose(" in maker.op_name)
         for index, (array, maker) in enumerate(zip(root.arrays, makers, strict=False))
     ]
 
@@ -192,6 +177,7 @@ def _copies_of_the_work(module: Module, arguments: list[Pieces]) -> int:
     if module.devices == 1 or not arguments:
         return 1
     # A program that asks which device it is on can split the work by itself.
-    if any(each.opcode in ("partition-id", "replica-id") for each in module.instructions()):
+    every = (each for part in module.computations.values() for each in part.instructions.values())
+    if any(each.opcode in ("partition-id", "replica-id") for each in every):
         return 1
     return module.devices // len(set(zip(*set(arguments), strict=True)))
