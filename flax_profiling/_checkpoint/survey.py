@@ -104,7 +104,8 @@ def _shares(leaf: Any, process: int) -> Iterator[tuple[bool, tuple[Any, Any]]]:
         leaf = jax.random.key_data(leaf) if leaves.is_key(leaf) else leaf
         for replica, index, part in _shards(leaf):
             if spread or replica == 0:
-                on_device = part.sharding.memory_kind == part.device.default_memory().kind
+                [device] = part.devices()  # In JAX 0.8, `device` is the sharding on a mesh of one.
+                on_device = part.sharding.memory_kind == device.default_memory().kind
                 look = _on_device if on_device and part.size > _HOST_SIZE else _on_host
                 strides = _strides(leaf.shape, index)
                 yield (replica if spread else process) == 0, look(part, strides)

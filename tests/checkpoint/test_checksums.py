@@ -55,3 +55,9 @@ def test_the_hosts_blocks_add_up_for_any_shape(shape):
 def test_nan_and_infinity_are_told_apart(size):
     leaves = [jnp.zeros(size).at[-1].set(value) for value in (1, np.nan, -np.inf)]
     assert [look(leaf).flaw for leaf in leaves] == ["", "nan", "inf"]
+
+
+def test_an_array_on_a_mesh_of_one_device_has_the_same_checksum():
+    values = np.random.default_rng(0).random(SHAPE, np.float32)
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], ("x",)), jax.P("x"))
+    assert look(jax.device_put(values, sharding)) == look(values)
