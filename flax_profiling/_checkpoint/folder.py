@@ -45,25 +45,22 @@ class Folder:
     def steps(self) -> list[int]:
         """Of the checkpoints that were finished, oldest first."""
         steps = checkpoints.whole_steps(self._store, self._names(), self.ledger.lasting)
-        self.ledger.lasting = self.ledger.lasting.intersection(steps) | self._retention.lasting(
-            steps
-        )
+        promised = self.ledger.lasting.intersection(steps)
+        self.ledger.lasting = promised | self._retention.lasting(steps)
         return steps
 
-    def checked_notes(self, name: int | str) -> Notes | None:
-        """None if something else wrote the checkpoint. Raises Damaged."""
+    def record(self, name: int | str) -> str:
+        """Orbax's record of a checkpoint, for `parsed`. Only another program's may lack one."""
         try:
             file = b"".join(self._store.chunks(f"{layout.CHECKPOINTS}/{name}/{METADATA}"))
         except FileNotFoundError:
-            if name in self.ledger.steps:
-                raise Damaged("its notes are missing") from None
-            return None
-        return parsed(file)
+            return "" if name in self.ledger.steps else "{}"
+        return file.decode(errors="replace")
 
     def notes(self, name: int | str) -> Notes | None:
         """None unless this library wrote them, and they are whole."""
         with contextlib.suppress(Damaged):
-            return self.checked_notes(name)
+            return parsed(self.record(name))
         return None
 
     def items(self, step: int) -> list[str]:
@@ -86,12 +83,14 @@ class Folder:
         numbers = (name.removesuffix(UNFINISHED) for name in self._names())
         self.ledger.load({int(number) for number in numbers if STEP.fullmatch(number)})
         steps = self.steps()
-        for step in sorted(self.ledger.steps):
-            # One that lacks only its commit file must be read and judged, and not cleared away.
-            if step > max(steps, default=-1) and checkpoints.was_committed(self._store, step):
+        scores, newest = self._retention.scores, max(steps, default=-1)
+        best = checkpoints.best_step(self.ledger.steps, scores.values, scores.mode)
+        for step in self.ledger.steps.difference(steps):
+            # No pruning took the commit file of these, so they must not be cleared away.
+            if (step > newest or step == best) and checkpoints.was_committed(self._store, step):
                 self._store.write(f"{layout.CHECKPOINTS}/{step}/{COMMITTED}", b"Committed\n")
                 steps.append(step)
-        return steps
+        return sorted(steps)
 
     def set_aside(self, step: int) -> str:
         """Returns where the checkpoint is now."""
@@ -103,11 +102,11 @@ class Folder:
 
     def clear(self) -> None:
         """Removes what this job left half-written."""
-        for name in self._names():
+        for name in set(self._names()).difference(map(str, self.ledger.lasting)):
             number = name.removesuffix(UNFINISHED)
             if name.startswith(PROBE):
                 self.path(name).rmtree()
-            elif STEP.fullmatch(number) and not self._is_whole(name):
+            elif STEP.fullmatch(number) and not checkpoints.is_whole(self._store, name):
                 ours = int(number) in self.ledger.steps
                 if ours or self.notes(name) is not None:
                     self.path(name).rmtree()
@@ -122,7 +121,7 @@ class Folder:
     def make_way(self, step: int) -> None:
         """Comes before the save of `step`, which would otherwise replace what is in its way."""
         names, unfinished = self._names(), self._unfinished(step)
-        if str(step) in names and self._is_whole(str(step)):
+        if str(step) in names and checkpoints.is_whole(self._store, str(step)):
             raise FileExistsError(f"{self.path(step)} holds a checkpoint, which is never replaced")
         if unfinished in names and step in self.ledger.steps:
             self.path(unfinished).rmtree()
@@ -133,6 +132,7 @@ class Folder:
         self.ledger.add(step)
 
     def prune(self) -> None:
+        self.ledger.write_values()
         for step in self._retention.surplus(self.steps(), self.ledger.steps, self.ledger.lasting):
             # The user may have put another checkpoint in the place of ours.
             if (found := self.notes(step)) is not None:
@@ -153,7 +153,7 @@ class Folder:
     def shows(self, name: str) -> bool:
         """Whether a checkpoint that process 0 has committed is there for this process."""
         if self._in_bucket:
-            return self._is_whole(name)
+            return checkpoints.is_whole(self._store, name)
         return _appears(Path(self.url, name, COMMITTED) if self.in_place else Path(self.url, name))
 
     def check_shared(self, cluster: Cluster) -> None:
@@ -192,9 +192,6 @@ class Folder:
 
     def _unfinished(self, step: int | str) -> str:
         return str(step) if self.in_place else f"{step}{UNFINISHED}"
-
-    def _is_whole(self, name: str) -> bool:
-        return checkpoints.is_whole(self._store, name)
 
 
 def _appears(path: Path) -> bool:

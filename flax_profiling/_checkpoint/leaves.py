@@ -49,6 +49,12 @@ def saved_form(state: Any) -> Any:
     return tree
 
 
+def has_values(template: Any) -> bool:
+    """False for a function that makes the state, and for a tree of shapes."""
+    tree = jax.tree.leaves(saved_form(template))
+    return bool(tree) and not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in tree)
+
+
 def outline(state: Any) -> Any:
     """The template to read into. For a function, one that holds no memory on the devices."""
     if not is_maker(state):
@@ -157,13 +163,9 @@ def placement(leaf: Any) -> jax.sharding.Sharding | None:
     return getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
 
 
-def is_scalar_on_mesh(leaf: Any) -> bool:
-    return _whole_mesh(leaf) is not None and leaf.shape == ()
-
-
 def with_scalars_on_mesh(tree: Any, names: set[str]) -> Any:
     """Puts counters like `step=0` where the first step put them, which saves a second compile."""
-    meshes = {_whole_mesh(leaf) for leaf in jax.tree.leaves(tree)} - {None}
+    meshes = {whole_mesh(leaf) for leaf in jax.tree.leaves(tree)} - {None}
     if len(meshes) != 1:
         return tree
     sharding = jax.sharding.NamedSharding(meshes.pop(), jax.sharding.PartitionSpec())
@@ -214,7 +216,7 @@ def _described(array: Any) -> jax.ShapeDtypeStruct:
     )
 
 
-def _whole_mesh(leaf: Any) -> Any:
+def whole_mesh(leaf: Any) -> Any:
     mesh = getattr(placement(leaf), "mesh", None)
     return mesh if mesh is not None and mesh.size == jax.device_count() else None
 

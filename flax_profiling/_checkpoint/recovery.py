@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from flax_profiling._checkpoint import contents, interrupts, leaves, reader, survey
 from flax_profiling._checkpoint.folder import Folder
-from flax_profiling._checkpoint.notes import Damaged, Notes
+from flax_profiling._checkpoint.notes import Damaged, Notes, parsed
 from flax_profiling._checkpoint.writer import Failed, on_all
 from flax_profiling._job.log.checkpoints import MAXTEXT_STATE
 from flax_profiling._run.cluster.cluster import Cluster
 
 # How tensorstore, XLA and Python name trouble that says nothing about the files.
 _MAY_PASS = re.compile(
-    r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|Out of memory|(Connection\w*|Timeout|Memory)Error)\b"
+    r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|Out of memory"
+    r"|Too many open files|Error allocating|(Connection\w*|Timeout|Memory|Permission)Error)\b"
 )
 
 
@@ -72,17 +73,9 @@ class Recovery:
 
     def _read(self, step: int, template: Any) -> Restored:
         folder = self._folder
-
-        def look() -> list[Any]:
-            try:
-                notes = folder.checked_notes(step)
-            except Damaged as error:
-                return [str(error), None, []]
-            return [None, notes, folder.items(step) if notes is None else []]
-
-        damage, notes, items = self._ask_first(step, look)
-        if damage:
-            raise Damaged(damage)
+        record, items = self._ask_first(step, lambda: [folder.record(step), folder.items(step)])
+        if (notes := parsed(record)) is not None:
+            items = []  # Whatever it lacks is damage, and no other program's layout.
         item = contents.STATE if not items or contents.STATE in items else MAXTEXT_STATE
         if items and item not in items:
             raise ValueError(
@@ -102,17 +95,16 @@ class Recovery:
                 f"The checkpoint {self._folder.path(step)} is damaged ({why}), and cannot be set "
                 f"aside: {error}. Move it out of that folder, and the job goes on from {resumed}."
             ) from error.__cause__
-        if self._cluster.index == 0:
-            self._report(
-                "checkpoint_damaged",
-                f"The checkpoint of step {step} is damaged: {why}. The job went back to step "
-                f"{resumed}.",
-                advice=f"It is kept as {aside}. Check the storage, and delete it when you like.",
-                key=str(step),
-                step=step,
-                resumed_from=resumed,
-                moved_to=aside,
-            )
+        self._report(
+            "checkpoint_damaged",
+            f"The checkpoint of step {step} is damaged: {why}. The job went back to step "
+            f"{resumed}.",
+            advice=f"It is kept as {aside}. Check the storage, and delete it when you like.",
+            key=str(step),
+            step=step,
+            resumed_from=resumed,
+            moved_to=aside,
+        )
 
     def _ask_first(self, step: int, action: Callable[[], Any]) -> Any:
         """Process 0 looks for all, so that they cannot disagree."""

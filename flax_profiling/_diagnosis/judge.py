@@ -25,7 +25,9 @@ class Judge:
     def __init__(self, rules: Iterable[type[Rule]], options: Json) -> None:
         self.context = Context(options)
         self.steps = Steps(options["saves_are_announced"])
-        self.rules = [rule(self.context) for rule in rules]
+        self.rules = [rule() for rule in rules]
+        for rule in self.rules:
+            rule.context = self.context
         self.arbiter = Arbiter(self.context, self.rules)
         self._batch: list[Timed] = []
         self._handlers = defaultdict[str, list[Callable[[Any], Any]]](list)
@@ -45,11 +47,13 @@ class Judge:
                     self._batch.append(step)
                     if step.done - self._batch[0].last_done >= _BATCH_SECONDS:
                         self._pass_on_steps()
-            elif kind in self._handlers or kind == "start":
+            elif kind in ("checkpoint", "restored", "start", "end") or kind in self._handlers:
                 self._pass_on_steps()
                 context.now = max(context.now, fact["time"])
                 if kind == "start":
                     context.start_step = context.step = fact["step"]
+                elif kind in ("checkpoint", "restored"):
+                    context.checkpoint = fact["step"]
             self._ask(kind, fact)
         return steps
 
@@ -67,7 +71,7 @@ class Judge:
                 where = handler.__qualname__
                 message = f"{where} failed, and training goes on: {describe(error)}."
                 self.arbiter.add(Finding("internal_error", message, BUG_ADVICE, key=where), None)
-        self.arbiter.release()
+        self.arbiter.release(is_last=kind == "end")
 
 
 def replay(log: RunLog, attempt: int, rules: Iterable[type[Rule]]) -> list[Finding]:

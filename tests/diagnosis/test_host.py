@@ -20,11 +20,11 @@ from flax import nnx
 
 import flax_profiling as fp
 from flax_profiling._diagnosis.host_profile import Doing, Place
-from flax_profiling._diagnosis.probes.garbage import Collector
+from flax_profiling._diagnosis.probes.holdups import HoldupProbe
 from flax_profiling._diagnosis.probes.host import probe, shares
-from flax_profiling._diagnosis.probes.host.burst import Burst, Look, Target
-from flax_profiling._diagnosis.probes.host.bytecode import instruction_at
+from flax_profiling._diagnosis.probes.host.burst import Burst, Look
 from flax_profiling._diagnosis.probes.host.doings import Places
+from flax_profiling._diagnosis.probes.source import instruction_at
 from flax_profiling._jax.live import Arrays
 from support.helpers import findings, fit, summary, wait_until
 from support.sleepy_device import initial_state, sleepy_step
@@ -211,8 +211,8 @@ def test_a_loader_is_known_even_if_every_look_falls_inside_it(tmp_path):
         yield 0
 
     with fp.Run(output_dir=tmp_path) as run, run.step():
-        collector, stacks = Collector(run.now), []
-        burst = Burst(Target(run, collector))
+        collector, stacks = HoldupProbe(run.now), []
+        burst = Burst(run, collector)
         burst.on_step()
         while not any(id(loader.__code__) in dict(stack) for stack in stacks):
             seen = len(burst.looks)
@@ -225,7 +225,7 @@ def test_a_loader_is_known_even_if_every_look_falls_inside_it(tmp_path):
 
 def test_a_host_that_keeps_ahead_is_never_looked_at(tmp_path, monkeypatch):
     bursts = []
-    monkeypatch.setattr(probe, "Burst", bursts.append)
+    monkeypatch.setattr(probe, "Burst", lambda *given: bursts.append(given))
     state = jax.block_until_ready(device_step(0.1)(initial_state(), 0))[0]
     options = {"step_fn": device_step(0.1), "state": state, "max_steps": 14}
     assert not wastes(fit(tmp_path, fp.HealthCallback(), **options)) and not bursts
@@ -264,8 +264,8 @@ def test_a_fault_in_the_looks_is_told_and_hides_no_other_finding(tmp_path, monke
 def test_a_loader_that_is_forked_during_a_burst_has_pythons_usual_switches(tmp_path):
     usual = sys.getswitchinterval()
     with fp.Run(output_dir=tmp_path) as run:
-        collector = Collector(run.now)
-        burst = Burst(Target(run, collector))
+        collector = HoldupProbe(run.now)
+        burst = Burst(run, collector)
         wait_until(lambda: sys.getswitchinterval() < usual)
         if (child := os.fork()) == 0:
             os._exit(sys.getswitchinterval() != usual)

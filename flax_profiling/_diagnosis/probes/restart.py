@@ -9,8 +9,9 @@ from typing import Any
 
 from flax_profiling._common.errors import describe, logger
 from flax_profiling._common.worker import spawn
-from flax_profiling._diagnosis.first_wait import FirstWait, block_means
 from flax_profiling._diagnosis.live import Diagnosis
+from flax_profiling._diagnosis.rules.restart import block_means, first_wait
+from flax_profiling._job.compare import flatten
 from flax_profiling._job.log.reader import RunLog
 from flax_profiling._job.table import shorten
 from flax_profiling._job.timeline import Timeline
@@ -51,26 +52,18 @@ class RestartProbe(Builtin):
             means = block_means([step.interval for step in steps[1:]])
             now = {**describe_process(), "config": info.config, "max_steps": self._run.max_steps}
             changed = changes(old, now) if (old := log.manifest(number)) else []
+            # The job's very first batch had no skipping in it.
+            opening = itertools.islice(log.records("events", numbers[0]), 10_000)
             self._tell(
                 "earlier_attempt",
                 attempt=number,
                 interval=statistics.median(means) if means else None,
-                first_wait=_first_wait(log, numbers[0]),
+                first_wait=first_wait(opening)[0],
                 changes=changed[:100],
                 change_count=len(changed),
             )
         except Exception as error:
             logger.warning("This attempt is not compared with the last: %s", describe(error))
-
-
-def _first_wait(log: RunLog, attempt: int) -> float:
-    """The job's very first batch had no skipping in it."""
-    wait = FirstWait()
-    for event in itertools.islice(log.records("events", attempt), 10_000):
-        wait.add(event)
-        if wait.is_over:
-            break
-    return wait.seconds
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[dict[str, str]]:
@@ -86,7 +79,9 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[dict[str, st
 
 
 def _settings(manifest: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    yield from _flat("", manifest.get("config") or {})
+    config = _ADDRESS.sub("", json.dumps(manifest.get("config"), default=dict))
+    for name, value in flatten(json.loads(config), "config"):
+        yield name, json.dumps(value, ensure_ascii=False)
     for package, version in manifest.get("versions", {}).items():
         yield f"the version of {package}", str(version)
     for variable, flags in manifest.get("flags", {}).items():
@@ -95,11 +90,3 @@ def _settings(manifest: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield f"{name} in {variable}", value or "set"
     devices = manifest.get("devices", {})
     yield "the devices", f"{devices.get('count')} of {devices.get('kind')}"
-
-
-def _flat(name: str, value: Any) -> Iterator[tuple[str, str]]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _flat(f"{name}.{key}" if name else str(key), item)
-    else:
-        yield name, _ADDRESS.sub("", json.dumps(value, ensure_ascii=False, default=dict))

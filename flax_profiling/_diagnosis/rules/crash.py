@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 from flax_profiling._diagnosis.finding import Finding, Json, Kind, is_of_last_attempt
-from flax_profiling._diagnosis.rule import Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Findings, Rule
 from flax_profiling._job.log.layout import Event
 from flax_profiling._job.table import byte_size
 
@@ -27,22 +27,21 @@ class Crash(Rule):
         ),
     )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self) -> None:
         self._steps: deque[Event] = deque(maxlen=_LAST_STEPS)
         self._program: Json | None = None
-        self._device_was_full = self._said_so = False
+        self._device_was_full = False
 
     def on_step(self, event: Event) -> None:
         self._steps.append(event)
 
     def on_programs_read(self, fact: Event) -> Findings:
         self._program = fact["summary"]
-        yield from self._explain_failed_step()
+        return self._explain_failed_step()
 
     def on_finding(self, note: Event) -> Findings:
         self._device_was_full |= note["kind"] == "step_failed" and is_out_of_memory(note["message"])
-        yield from self._explain_failed_step()
+        return self._explain_failed_step()
 
     def on_raised(self, fact: Event) -> Findings:
         details = {key: fact[key] for key in ("out_of_memory", "traceback", "memory")}
@@ -58,10 +57,10 @@ class Crash(Rule):
         yield Finding("crash", message, advice, fact["step"] + 1, "", details=details)
 
     def _explain_failed_step(self) -> Findings:
-        if self._device_was_full and self._program and not self._said_so:
-            self._said_so = True
+        if self._device_was_full and self._program:
             message = f"A step ran out of memory on the device. {_breakdown(self._program)}"
-            yield Finding("step_failed", message, _LESS_MEMORY, details={"program": self._program})
+            details = {"program": self._program}
+            yield Finding("step_failed", message, _LESS_MEMORY, details=details, once=True)
 
 
 def is_out_of_memory(error: BaseException | str) -> bool:

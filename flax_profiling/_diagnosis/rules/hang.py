@@ -1,7 +1,7 @@
 """The loop makes no progress for longer than its phase allows."""
 
 from flax_profiling._diagnosis.finding import Finding, Json, Kind, is_of_last_attempt
-from flax_profiling._diagnosis.rule import Context, Findings, Rule
+from flax_profiling._diagnosis.rule import Findings, Rule
 from flax_profiling._job.log.layout import Event
 
 STEP_PHASES = ("data", "step", "between_steps")
@@ -41,9 +41,7 @@ class Hang(Rule):
         ),
     )
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._checkpoint: int | None = None
+    def __init__(self) -> None:
         self._open: Finding | None = None
         self._steps = 0
         self._shortest = float("inf")
@@ -60,21 +58,14 @@ class Hang(Rule):
         self._steps += 1
 
     def on_span_end(self, event: Event) -> None:
-        name = event["name"]
-        if name not in _UNPREDICTABLE and (
-            name in self._spans or len(self._spans) < _MAX_SPAN_NAMES
-        ):
+        name, has_room = event["name"], len(self._spans) < _MAX_SPAN_NAMES
+        if name not in _UNPREDICTABLE and (has_room or name in self._spans):
             self._spans[name] = max(self._spans.get(name, 0.0), event["time"] - event["start"])
-
-    def on_checkpoint(self, event: Event) -> None:
-        self._checkpoint = event["step"]
-
-    on_restored = on_checkpoint
 
     def on_stuck(self, fact: Event) -> Findings:
         saved = "There is no checkpoint yet"
-        if self._checkpoint is not None:
-            saved = f"The last good checkpoint is of step {self._checkpoint}"
+        if self.context.checkpoint is not None:
+            saved = f"The last good checkpoint is of step {self.context.checkpoint}"
         ends = "The process ends now. " if self.context.options["on_hang"] == "exit" else ""
         details = {key: fact[key] for key in ("phase", "where", "stacks")}
         self._open = Finding(
@@ -86,7 +77,7 @@ class Hang(Rule):
             f"{fact['phase']} {fact['step']}",
             cost=fact["seconds"],
         )
-        yield self._open._replace(details=details | {"last_checkpoint": self._checkpoint})
+        yield self._open._replace(details=details | {"last_checkpoint": self.context.checkpoint})
 
     def on_unstuck(self, fact: Event) -> Findings:
         if self._open:

@@ -10,8 +10,12 @@ from typing import Any, NamedTuple
 
 from flax_profiling._diagnosis.host_profile import Doing, Place
 from flax_profiling._diagnosis.probes.host.burst import Burst, Site, Stack
-from flax_profiling._diagnosis.probes.host.bytecode import Instruction, instruction_at
-from flax_profiling._diagnosis.probes.source import installed_as, is_users
+from flax_profiling._diagnosis.probes.source import (
+    Instruction,
+    installed_as,
+    instruction_at,
+    is_users,
+)
 from flax_profiling._jax import names
 from flax_profiling._jax.names import any_within
 
@@ -86,7 +90,7 @@ class Places:
             doing = Doing.DISPATCH  # A CPU runs the program's callbacks on the calling thread.
         elif doing is Doing.OURS and loading:
             doing = Doing.WORK
-        if doing is Doing.NUMPY and not self._burst.computes_on_host:
+        if doing is Doing.NUMPY and not self._burst.arrays.are_on_host:
             doing = Doing.WORK
         lines = tuple(frames[index].instruction.line for index in own)
         is_native = not below and bool(frames[-1].instruction.callee)

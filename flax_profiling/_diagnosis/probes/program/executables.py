@@ -13,7 +13,7 @@ import numpy as np
 
 from flax_profiling._diagnosis.finding import Line
 from flax_profiling._diagnosis.probes import source
-from flax_profiling._diagnosis.probes.program.reading import Program, read_program
+from flax_profiling._diagnosis.probes.program.reading import Program
 from flax_profiling._jax import live
 from flax_profiling._job.log import events
 
@@ -87,15 +87,15 @@ class StepPrograms:
         programs = self.programs.values()
         flops = sum(program.flops for program in programs) / updates
         doubts = [doubt for program in programs for doubt in program.doubts]
-        collectives = [each for program in programs for each in program.collectives]
-        collectives.sort(key=lambda each: -each.bytes * each.times)
+        collectives = [each for program in programs for _, each in program.collectives]
+        collectives.sort(key=lambda each: -each["bytes"] * each["count"])
         summary = {
             "name": self.main.name,
             "devices": self.main.devices,
             "flops_per_step": None if self._unknown else flops,
             "uncounted": list(dict.fromkeys(self._unknown + doubts)),
             **self.main.memory._asdict(),
-            "collectives": [each.plain() for each in collectives[:_MAX_COLLECTIVES]],
+            "collectives": collectives[:_MAX_COLLECTIVES],
             "host_callbacks": sum(program.callbacks.total() for program in programs),
         }
         return cast(events.Program, summary)
@@ -119,8 +119,7 @@ def _size(array: jax.Array) -> int:
 
 def share_of_state(program: Program, state: Counter[int]) -> float:
     """How much of the state could be among the program's outputs."""
-    covered = state & Counter(output.array.size for output in program.outputs)
-    return sum(covered.elements()) / max(1, sum(state.elements()))
+    return sum((state & program.output_sizes).elements()) / max(1, sum(state.elements()))
 
 
 def named(functions: Iterable[str]) -> list[Program]:
@@ -131,7 +130,7 @@ def named(functions: Iterable[str]) -> list[Program]:
         if not wanted:
             break
         if function := wanted.pop(live.letters(executable.name()), None):
-            programs.append(read_program(executable, function))
+            programs.append(Program(executable, function))
     return programs[::-1]
 
 
@@ -148,15 +147,16 @@ def returning(results: Results) -> Program | None:
             candidates.setdefault(executable.name().removeprefix("jit_"), executable)
     called = [name for name in candidates if re.search(rf"\b{re.escape(name)}\(", call)]
     names = called or (list(candidates) if results.state else [])
-    programs = (read_program(candidates[name], name) for name in names[:_MAX_CANDIDATES])
+    programs = (Program(candidates[name], name) for name in names[:_MAX_CANDIDATES])
     fitting = [program for program in programs if _returns(program, results)]
     return fitting[0] if len(fitting) == 1 else None
 
 
 def _returns(program: Program, results: Results) -> bool:
-    outputs = Counter(output.array.size for output in program.outputs)
     # What is left of the outputs must hold a metric, or this only makes or moves the state.
-    has_metric = not results.metrics or bool((outputs - results.state) & results.metrics)
+    has_metric = not results.metrics or bool(
+        (program.output_sizes - results.state) & results.metrics
+    )
     return has_metric and (not results.state or share_of_state(program, results.state) > 0.9)
 
 
@@ -179,9 +179,3 @@ def repeated_at(callers: list[Line], outside: list[Line], alone: bool) -> Line |
             if varies and not any(source.spans(node, number) for number in begun):
                 return line
     return None
-
-
-def placed_at(shapes: set[tuple[int, ...]], callers: list[Line]) -> Line | None:
-    """The line that put an array on several devices, in pieces of one of these shapes."""
-    firsts = (lines[0] for lines in live.placements(shapes) if lines)
-    return next((line for line in firsts if line not in callers), None)

@@ -8,7 +8,6 @@ import codecs
 import math
 import re
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from flax_profiling._common.frames import is_users
@@ -40,12 +39,6 @@ class Array(NamedTuple):
         return self.size * (int(bits[0]) if bits else 8 * (self.dtype == "pred")) // 8
 
 
-def arrays_in(text: str) -> list[Array]:
-    """The arrays that a type names: one, or the members of a tuple."""
-    found = _ARRAY.findall(text)
-    return [Array(dtype, tuple(map(int, re.findall(r"\d+", sizes)))) for dtype, sizes in found]
-
-
 class Instruction(NamedTuple):
     name: str
     type: str
@@ -55,7 +48,9 @@ class Instruction(NamedTuple):
 
     @property
     def arrays(self) -> list[Array]:
-        return arrays_in(self.type)
+        """Those that its type names: one, or the members of a tuple."""
+        found = _ARRAY.findall(self.type)
+        return [Array(dtype, tuple(map(int, re.findall(r"\d+", sizes)))) for dtype, sizes in found]
 
     @property
     def operands(self) -> list[str]:
@@ -132,10 +127,6 @@ class Module:
         pairs = re.findall(r"\{(\d*)\}: \((\d+), \{", self.header)
         return {int(output or 0): int(parameter) for output, parameter in pairs}
 
-    def instructions(self) -> Iterator[Instruction]:
-        for computation in self.computations.values():
-            yield from computation.instructions.values()
-
     def called(self, instruction: Instruction, attribute: str) -> list[Computation]:
         names = instruction.find(rf"\b(?:{attribute})=(\{{[^}}]*\}}|%[\w.-]+)")
         return [self.computations[name] for name in _NAME.findall(names)]
@@ -153,7 +144,9 @@ class Module:
         while frame in frames:
             at = self._tables["FileLocations"][_field(frames[frame], "file_location_id")]
             file = self._tables["FileNames"][_field(at, "file_name_id")]
-            lines.append(Line(_unquoted(file), _field(at, "line")))
+            # XLA escapes the bytes of a path as C does.
+            file = codecs.escape_decode(file[1:-1])[0].decode(errors="replace")
+            lines.append(Line(file, _field(at, "line")))
             # The first frame has no parent, and XLA has printed that both as 0 and as 1.
             parent = _field(frames[frame], "parent_frame_id") - _field(frames[1], "parent_frame_id")
             frame = parent if parent < frame else 0
@@ -163,8 +156,3 @@ class Module:
 def _field(row: str, name: str) -> int:
     match = re.search(rf"\b{name}=(\d+)", row)
     return int(match[1]) if match else 0
-
-
-def _unquoted(text: str) -> str:
-    """XLA escapes the bytes of a path as C does."""
-    return codecs.escape_decode(text[1:-1])[0].decode(errors="replace")

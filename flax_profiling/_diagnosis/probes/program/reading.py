@@ -1,12 +1,10 @@
 """What one compiled program does, as plain values that keep nothing of JAX's alive."""
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import jax
 
-from flax_profiling._diagnosis.finding import Line
+from flax_profiling._diagnosis.finding import Json, Line
 from flax_profiling._diagnosis.probes import source
 from flax_profiling._diagnosis.probes.program.flops import Op, Walk, total_flops
 from flax_profiling._diagnosis.probes.program.hlo_text import (
@@ -16,100 +14,57 @@ from flax_profiling._diagnosis.probes.program.hlo_text import (
     Module,
 )
 from flax_profiling._diagnosis.rules.large_constant import LEAST_BYTES
-from flax_profiling._jax.live import Executable, Memory, Pieces
+from flax_profiling._jax.live import Executable, Pieces
 from flax_profiling._profile.trace.op_names import COLLECTIVES, op_category, parse_op_name
 
 _MAX_HOPS = 20
 
 
-class Argument(NamedTuple):
-    # The part on one device, and how many different parts there are.
-    array: Array
-    pieces: int
-    donated: bool
-
-
-class Output(NamedTuple):
-    array: Array
-    reuses_argument: bool
-    is_gradient: bool
-
-
-class Constant(NamedTuple):
-    array: Array
-    # Whether the program has a copy of its own. Newer JAX passes it as a hidden argument.
-    embedded: bool
-    line: Line | None
-
-
-class Collective(NamedTuple):
-    name: str
-    kind: str
-    # Of the result on one device, each time.
-    bytes: int
-    times: int
-    module: str
-    line: Line | None
-
-    def plain(self) -> dict[str, Any]:
-        size = {"kind": self.kind, "bytes": self.bytes, "count": self.times}
-        return size | {"module": self.module, "where": self.line and str(self.line)}
-
-
-@dataclass(frozen=True)
 class Program:
-    name: str
-    devices: int
-    # Of one call, over all devices.
-    flops: int
-    doubts: list[str]
-    memory: Memory
-    arguments: list[Argument]
-    outputs: list[Output]
-    constants: list[Constant]
-    collectives: list[Collective]
-    # The ops that keep only a device's own part of a collective's result.
-    cuts: list[str]
-    # The line of each callback that runs in every call, and how often.
-    callbacks: Counter[Line | None]
-    copies_of_the_work: int
-    # The stack on which it was compiled, and where it is jitted, or else called.
-    callers: list[Line]
-    line: Line | None
-
-
-def read_program(executable: Executable, name: str) -> Program:
-    module, callers = Module(executable.text()), executable.callers()
-    pieces = executable.pieces_of_arguments(module.devices, len(module.entry.parameters()))
-    defined, line = _jitted(module, callers)
-    if module.devices > 1 and jax.__version_info__ < (0, 10):
-        module.forget_lines()  # Its partitioner gives ops the frames of other ops.
-    walk = Walk(module)
-    callbacks: Counter[Line | None] = Counter()
-    for op in walk.ops:
-        if _is_callback(op.instruction) and not op.in_branch:
-            callbacks[_first(module.lines(op.instruction))] += op.times
-    return Program(
+    def __init__(self, executable: Executable, name: str) -> None:
+        module = Module(executable.text())
+        pieces = executable.pieces_of_arguments(module.devices, len(module.entry.parameters()))
+        # The stack on which it was compiled, and where it is jitted, or else called.
+        self.callers = executable.callers()
+        defined, line = _jitted(module, self.callers)
+        self.where = str(line) if line else _first(self.callers)
         # JAX's pmap hides the name of its function.
-        name=defined or name if name in ("_fun", "call_wrapped") else name,
-        devices=module.devices,
-        flops=total_flops(walk.ops) * module.devices,
-        doubts=list(dict.fromkeys(walk.doubts)),
-        memory=executable.memory(),
-        arguments=_arguments(module, pieces),
-        outputs=_outputs(module),
-        constants=_constants(module),
-        collectives=[_collective(op, module) for op in walk.ops if _is_collective(op.instruction)],
-        cuts=_cuts(module),
-        callbacks=callbacks,
-        copies_of_the_work=_copies_of_the_work(module, pieces),
-        callers=callers,
-        line=line,
-    )
+        self.name = defined or name if name in ("_fun", "call_wrapped") else name
+        self.devices, self.memory = module.devices, executable.memory()
+        if module.devices > 1 and jax.__version_info__ < (0, 10):
+            module.forget_lines()  # Its partitioner gives ops the frames of other ops.
+        walk = Walk(module)
+        # Of one call, over all devices.
+        self.flops = total_flops(walk.ops) * module.devices
+        self.doubts = list(dict.fromkeys(walk.doubts))
+        donated, parameters = set(module.aliases.values()), module.entry.parameters()
+        # The part on one device, how many different parts there are, and whether it is donated.
+        self.arguments = [
+            (array, len(set(pieces[index])), index in donated)
+            for index, each in enumerate(parameters)
+            for array in each.arrays
+        ]
+        self.outputs = _outputs(module)
+        self.output_sizes = Counter(array.size for array, _, _ in self.outputs)
+        self.copies_of_the_work = _copies_of_the_work(module, pieces)
+        collectives = (op for op in walk.ops if _is_collective(op.instruction))
+        self.collectives = [_collective(op, module) for op in collectives]
+        # The line of each callback that runs in every call, and how often.
+        self.callbacks: Counter[str | None] = Counter()
+        for op in walk.ops:
+            if _is_callback(op.instruction) and not op.in_branch:
+                self.callbacks[_first(module.lines(op.instruction))] += op.times
+        # For the fact `compiled`.
+        self.contents = {
+            "constants": _constants(module),
+            "callbacks": self.callbacks.most_common(),
+            "collectives": dict(self.collectives),
+            "cuts": _cuts(module),
+        }
 
 
-def _first(lines: list[Line]) -> Line | None:
-    return lines[0] if lines else None
+def _first(lines: list[Line]) -> str | None:
+    return str(lines[0]) if lines else None
 
 
 def _is_callback(instruction: Instruction) -> bool:
@@ -126,21 +81,21 @@ def _is_collective(instruction: Instruction) -> bool:
     return op_category(opcode) == COLLECTIVES and not other_half and not to_host
 
 
-def _collective(op: Op, module: Module) -> Collective:
+def _collective(op: Op, module: Module) -> tuple[str, Json]:
     instruction = op.instruction
-    is_pair = instruction.opcode.endswith("-done")
-    return Collective(
-        # A trace knows a pair by its first half.
-        name=instruction.operands[0] if is_pair else instruction.name,
-        kind=instruction.opcode.removesuffix("-done"),
-        bytes=sum(array.bytes for array in instruction.arrays),
-        times=op.times,
-        module=parse_op_name(instruction.op_name)[0],
-        line=_first(module.lines(instruction)),
-    )
+    # A trace knows a pair by its first half.
+    name = instruction.operands[0] if instruction.opcode.endswith("-done") else instruction.name
+    return name, {
+        "kind": instruction.opcode.removesuffix("-done"),
+        "bytes": sum(array.bytes for array in instruction.arrays),  # On one device, each time.
+        "count": op.times,
+        "module": parse_op_name(instruction.op_name)[0],
+        "where": _first(module.lines(instruction)),
+    }
 
 
 def _cuts(module: Module) -> list[str]:
+    """The ops that keep only a device's own part of a collective's result."""
     cuts = []
     for computation in module.computations.values():
         for each in computation.instructions.values():
@@ -150,25 +105,17 @@ def _cuts(module: Module) -> list[str]:
     return cuts
 
 
-def _arguments(module: Module, pieces: list[Pieces]) -> list[Argument]:
-    donated = set(module.aliases.values())
-    return [
-        Argument(array, len(set(pieces[index])), index in donated)
-        for index, each in enumerate(module.entry.parameters())
-        for array in each.arrays
-    ]
-
-
-def _outputs(module: Module) -> list[Output]:
+def _outputs(module: Module) -> list[tuple[Array, bool, bool]]:
+    """Each with whether it reuses an argument's memory, and whether it is a gradient."""
     root, aliases = module.entry.root, module.aliases
     makers = module.entry.operands(root) if root.opcode == "tuple" else [root] * len(root.arrays)
     return [
-        Output(array, index in aliases, "transpose(" in maker.op_name)
+        (array, index in aliases, "transpose(" in maker.op_name)
         for index, (array, maker) in enumerate(zip(root.arrays, makers, strict=False))
     ]
 
 
-def _constants(module: Module) -> list[Constant]:
+def _constants(module: Module) -> list[Json]:
     parameters = module.entry.parameters()
     # Closed-over arrays come before the function's own arguments, and have no name.
     named = next((index for index, each in enumerate(parameters) if each.op_name), 0)
@@ -178,14 +125,16 @@ def _constants(module: Module) -> list[Constant]:
         # The text spells out the values of small constants only.
         found += [(each, computation) for each in instructions if each.rest.startswith("{...}")]
     return [
-        Constant(array, each.opcode == "constant", _first_use(module, computation, each))
+        # An embedded one is the program's own copy. Newer JAX passes it as a hidden argument.
+        {"array": str(array), "bytes": array.bytes, "embedded": each.opcode == "constant"}
+        | {"where": _first_use(module, computation, each)}
         for each, computation in found
         for array in each.arrays
         if array.bytes >= LEAST_BYTES
     ]
 
 
-def _first_use(module: Module, computation: Computation, value: Instruction) -> Line | None:
+def _first_use(module: Module, computation: Computation, value: Instruction) -> str | None:
     """Follows a value into fusions and loops, to the first op that was traced from a line."""
     # Its place, while it travels in a tuple.
     member = None
@@ -201,7 +150,7 @@ def _first_use(module: Module, computation: Computation, value: Instruction) -> 
         elif user.opcode in ("tuple", "get-tuple-element"):
             member = index if user.opcode == "tuple" else None
         elif lines := module.lines(user):
-            return lines[0]
+            return str(lines[0])
         value = user
     return None
 
@@ -213,15 +162,14 @@ def _takes(user: Instruction, value: Instruction, member: int | None) -> bool:
 
 
 def _jitted(module: Module, callers: list[Line]) -> tuple[str, Line | None]:
-    """The function's name in the source, and the line that jits it or else calls it."""
+    """The function's name in the source, and the line that jits it."""
     traced = (each for each in module.entry.instructions.values() if "/" in each.op_name)
     by_frame = {each.find(r"((?:stack_frame_id|source_line)=\d+)"): each for each in traced}
     stacks = [module.lines(each) for each in list(by_frame.values())[-200:]]
     stacks = [[line for line in stack if line not in callers] for stack in stacks]
     # Stacks are cut short, so the shortest is the likeliest to reach the function.
     outermost = list(dict.fromkeys(stack[-1] for stack in sorted(filter(None, stacks), key=len)))
-    found = source.jit_line(outermost[:10], [line.file for line in callers])
-    return found or ("", _first(callers))
+    return source.jit_line(outermost[:10], [line.file for line in callers]) or ("", None)
 
 
 def _copies_of_the_work(module: Module, arguments: list[Pieces]) -> int:
@@ -229,6 +177,7 @@ def _copies_of_the_work(module: Module, arguments: list[Pieces]) -> int:
     if module.devices == 1 or not arguments:
         return 1
     # A program that asks which device it is on can split the work by itself.
-    if any(each.opcode in ("partition-id", "replica-id") for each in module.instructions()):
+    every = (each for part in module.computations.values() for each in part.instructions.values())
+    if any(each.opcode in ("partition-id", "replica-id") for each in every):
         return 1
     return module.devices // len(set(zip(*set(arguments), strict=True)))
