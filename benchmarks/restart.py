@@ -56,9 +56,9 @@ def restart(label: str, folder: str, name: str, start_step: int, steps: int = 20
         contextlib.redirect_stdout(io.StringIO()),
         fp.Run(**options, max_steps=start_step + steps, callbacks=callbacks) as run,
     ):
-        batches = run.batches(itertools.count())
-        started = time.perf_counter()
-        for _ in batches:
+        for index, _ in enumerate(run.batches(itertools.count())):
+            if not index:  # Finding the data's place is part of the start.
+                started = time.perf_counter()
             with run.step():
                 for _ in range(10):
                     time.sleep(0.001)

@@ -71,10 +71,7 @@ def timed(variant, scalars, steps):
         words = [sys.executable, *command, *map(str, words)]
         done = subprocess.run(words, cwd=folder, capture_output=True, text=True, check=True)
         if variant != "bare":
-            assert (
-                fp.load_job(next(Path(folder).glob("flax_profiling_runs/*"))).summary()["step"]
-                > steps
-            )
+            assert fp.load_job(next(Path(folder).glob("*runs/*"))).summary()["step"] > steps
     return float(done.stdout.split()[0]) * 1e6
 
 
