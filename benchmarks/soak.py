@@ -296,6 +296,7 @@ def main() -> None:
             emulator.environment,
             JAX_PLATFORMS="cpu",
             JAX_NUM_CPU_DEVICES="1",
+            PYTHONPATH=os.pathsep.join(sys.path),  # The server imports this file.
             XDG_CACHE_HOME=str(scratch / "cache"),
             FLAX_PROFILING_STAGING_DIR=str(scratch / "staging"),
         )
