@@ -4,9 +4,9 @@ import json
 import shutil
 
 import pytest
-from flax_profiling._job.log.layout import FORMAT
 
 import flax_profiling as fp
+from flax_profiling._job.log.layout import FORMAT
 from support import fixture_job
 from support.helpers import summary, tensorboard_scalars, traced_steps
 
