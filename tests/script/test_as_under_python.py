@@ -35,7 +35,7 @@ def windows(outcome):
         ("Snapshots.of_step", 22),
         ("Stepper.before", 20),
         ("CompileListener._began", 20),
-        ("Collector._on_collection", 20),
+        ("HoldupProbe._on_collection", 20),
     ],
 )
 def test_a_handlers_exception_reaches_the_script(run, function, steps):
