@@ -113,6 +113,9 @@ class Diagnosis(Builtin):
                 anomaly=found.anomaly,
                 **{**found.details, **details, **gain},
             )
+            if not found.ongoing and found.last_step > found.step != UNDER_WAY:
+                # No later step may come to say that it has lasted.
+                verdicts.insert(0, found.goes_on(found.last_step))
             if found.details.get("withdrawn"):
                 logger.warning("%s", found.message)
             if (found.kind, found.key) == ("nonfinite", "stop"):

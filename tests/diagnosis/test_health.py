@@ -13,8 +13,12 @@ import jax.numpy as jnp
 import pytest
 
 import flax_profiling as fp
+from flax_profiling._diagnosis.answer.ranking import all_advice
+from flax_profiling._diagnosis.finding import Finding
 from flax_profiling._diagnosis.holdups import GARBAGE_COLLECTOR, Holdups
 from flax_profiling._diagnosis.probes.holdups import HoldupProbe
+from flax_profiling._diagnosis.rule import Rule
+from flax_profiling._diagnosis.rules import RULES
 from support.helpers import At, findings, fit, summary, tiny_step, wait_until, warnings_in
 from support.internal_errors import no_internal_error  # noqa: F401
 from support.sleepy_device import initial_state, sleepy_step
@@ -155,6 +159,28 @@ def test_a_slow_loader_is_input_bound(tmp_path):
     result = fit(tmp_path, fp.HealthCallback(), batches=batches())
     [finding] = findings(result, "input_bound")
     assert finding["cost_seconds"] > 0.5 and not findings(result, "slowdown")
+
+
+def test_a_finding_that_comes_after_the_last_step_keeps_its_whole_span(tmp_path, monkeypatch):
+    class Late(Rule):
+        def on_end(self, _):
+            yield Finding(
+                "eager_ops",
+                "Slow.",
+                "Fix it.",
+                2,
+                last_step=20,
+                cost=1.0,
+                speedup=5.0,
+                details={"seconds": 0.5},
+            )
+
+    monkeypatch.setattr("flax_profiling._diagnosis.callback.RULES", [*RULES, Late])
+    result = fit(tmp_path, fp.HealthCallback(), max_steps=20)
+    (finding,) = findings(result, "eager_ops")
+    assert [finding[key] for key in ("step", "last_step", "count", "cost_seconds")] == [2, 20, 1, 1]
+    gains = {action.kind: action.gain for action in all_advice(summary(result))}
+    assert gains["eager_ops"] == "5.0 times faster"
 
 
 def test_a_garbage_collection_is_named():

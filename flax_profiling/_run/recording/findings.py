@@ -76,7 +76,7 @@ class Findings:
                 self._changed[kind, key] = finding  # An update may have been stored first.
         logger.warning("%s", f"{stored['message']} {stored['advice']}".rstrip())
 
-    def add_cost(self, kind: str, key: str, step: int, seconds: float, **details: Any) -> None:
+    def add_cost(self, kind: str, key: str, step: int, seconds: float, /, **details: Any) -> None:
         """A problem that was reported has lasted until `step`. That is not a repeat."""
         with self._lock:
             known = self._kinds.get(kind, {})
