@@ -7,7 +7,7 @@ from flax_profiling._job.log.reader import RunLog
 from flax_profiling._run.callback import RunInfo
 from flax_profiling._run.recording.recorder import Recorder
 from flax_profiling._run.settings import Settings
-from flax_profiling._storage.store import Store
+from flax_profiling._storage.store import Store, map_files
 
 _ADVICE = (
     "Some data may be used twice or left out. To resume exactly, pass run.batches the same loader "
@@ -27,10 +27,12 @@ class Notes:
 
     def newest_first(self, type: str) -> Iterator[Any]:
         log = RunLog(self._store, self.info.run_name)
-        for attempt in reversed(log.attempts):
-            yield from [note for note in log.records("notes", attempt) if note["type"] == type][
-                ::-1
-            ]
+
+        def read(attempt: int) -> list[Any]:
+            return [note for note in log.records("notes", attempt) if note["type"] == type]
+
+        for notes in map_files(read, reversed(log.attempts), self._store.remote):
+            yield from reversed(notes)
 
     def report(self, problem: str) -> None:
         """`problem` is why the data may not go on where it stopped."""
