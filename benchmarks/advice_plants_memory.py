@@ -17,6 +17,7 @@ def growth(job, batches):
         yield batch
         if before is None and job.stopwatch.began:
             before = process.memory_info().rss
+    jax.block_until_ready(jax.live_arrays())  # A queued step has not yet written its results.
     job.bytes = process.memory_info().rss - before
 
 
