@@ -68,6 +68,11 @@ class Slice(NamedTuple):
     def doing(self) -> Doing:
         return self.place.doing
 
+    @property
+    def is_a_wait(self) -> bool:
+        """A loader's read is none, since it waits for that loader's own operations."""
+        return self.place.is_blocked or (self.doing is Doing.READ and not self.place.loading)
+
 
 @dataclasses.dataclass
 class Profile:
@@ -115,7 +120,8 @@ class Profile:
     def gain(self, left: float, wanted: SpeedupIs) -> dict[str, Any]:
         """A finding's fields, if the share `left` of the time would stay. A bound may be none."""
         doubt = 2 * math.sqrt(left * max(0.0, 1 - left) * self.error) + self.error + self.guessed
-        if wanted == "estimate" and (doubt > left / 5 or self.on_cores > left * self.seconds):
+        is_crowded = self.on_cores > left * self.seconds
+        if wanted == "estimate" and (doubt > left / 5 or is_crowded):
             wanted = "up_to"
         is_known = doubt < 1 - left
         if wanted == "at_least":
@@ -123,7 +129,9 @@ class Profile:
         elif wanted == "up_to":
             # Watching slows the host, and a fix may spare calls, so only the device sets a ceiling.
             rest = left - share(self.slices, Doing.OURS) - doubt
-            left = 1 - self.idle_share - share(self.slices, Doing.DISPATCH) - doubt
+            # On crowded cores, the device is slower too, but for the time that the host waits.
+            sure = self.select(lambda each: each.is_a_wait or not is_crowded)
+            left = sum(e.device for e in sure if e.doing != Doing.DISPATCH) / self.seconds - doubt
             is_long = left * self.seconds >= _LEAST_LEFT_SECONDS * self.steps
             is_known &= is_long and rest <= 1.25 * left
         return {"speedup": 1 / left if is_known and 0.01 < left < 1 else 0.0, "speedup_is": wanted}

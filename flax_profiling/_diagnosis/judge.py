@@ -7,7 +7,7 @@ from typing import Any
 from flax_profiling._common.errors import BUG_ADVICE, describe
 from flax_profiling._diagnosis.finding import Finding, Json
 from flax_profiling._diagnosis.rule import HOLD_SECONDS, Context, Rule
-from flax_profiling._diagnosis.steps import CORE_QUEUE, GARBAGE_COLLECTOR, Steps, Timed
+from flax_profiling._diagnosis.steps import CORE_QUEUE, DRIFT_SECONDS, GARBAGE_COLLECTOR, Steps, Timed
 from flax_profiling._job.log.layout import Event
 
 # Steps reach the rules in batches, since one call for each would cost more than the rules do.
@@ -15,8 +15,7 @@ _BATCH_SECONDS = 0.25
 # A repeat this much worse than the first of its kind is told anew, not folded.
 _WORSE = 3
 _BRIEF_COLLECTION_SECONDS = 1.0
-# Other programs take a core now and then. That is told once it costs so much in so long.
-_CONTENTION_SECONDS = 30.0
+# A wait for a core is told once it has cost `DRIFT_SECONDS` in so long.
 _CONTENTION_PERIOD_SECONDS = 300.0
 # Slow steps are worth a capture when so many fall within so many steps.
 _REPEATS = 3
@@ -156,7 +155,7 @@ class Arbiter:
             if self._context.now - self._contended_since > _CONTENTION_PERIOD_SECONDS:
                 self._contended, self._contended_since = 0.0, self._context.now
             self._contended += finding.cost
-            if self._contended < _CONTENTION_SECONDS:
+            if self._contended < DRIFT_SECONDS:
                 return
             finding, self._contended = finding._replace(cost=self._contended, ongoing=False), 0.0
         on_process = f" on process {finding.process}" * (self._context.options["processes"] > 1)

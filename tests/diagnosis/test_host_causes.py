@@ -156,6 +156,17 @@ def test_a_ceiling_does_not_count_on_calls_that_the_fix_may_spare():
     assert found.gain(12 / 82, "up_to")["speedup"] == pytest.approx(8.2)
 
 
+def test_no_ceiling_rests_on_a_device_that_shared_its_cores_with_the_work():
+    def ceiling(load, *parts):
+        return dataclasses.replace(profile(*parts), load=load).gain(0.5, "up_to")["speedup"]
+
+    work, read = part(WORK, [6], 20, 10), part(READ, [5], 10, 10)
+    assert (ceiling(0.1, work), ceiling(0.8, work)) == (pytest.approx(2), 0)
+    asleep = work[0]._replace(is_blocked=True), *work[1:]
+    assert ceiling(0.8, asleep) == ceiling(0.8, read, part(WORK, [6], 10)) == pytest.approx(2)
+    assert ceiling(0.8, part(READ, [5], 10, 10, "iterator"), part(EAGER, [6], 10)) == 0
+
+
 @pytest.mark.parametrize(("load", "kind"), [(0.6, "host_sync"), (0.67, "input_bound")])
 def test_a_read_is_blamed_only_if_a_core_is_free_for_the_work_that_it_exposes(load, kind):
     found = profile(part(READ, [5], 30, 30), part(WORK, [6], 10, loading="iterator"))

@@ -75,9 +75,13 @@ def test_of_two_findings_on_one_line_the_costlier_gives_the_fix():
     assert (action.fix, action.gain) == ("Pad.", "61.00 s lost")
 
 
-@pytest.mark.parametrize(("lost", "first"), [(8, "host_callback"), (40, "slowdown")])
-def test_a_waste_with_no_figure_comes_before_a_small_loss_with_no_cause(lost, first):
-    assert kinds(job(finding("slowdown", lost), finding("host_callback", 0)))[0] == first
+@pytest.mark.parametrize(
+    ("lost", "trained", "first"),
+    [(1.5, 4, "host_callback"), (80, 1000, "host_callback"), (40, 100, "slowdown")],
+)
+def test_a_waste_with_no_figure_comes_before_a_small_loss_with_no_cause(lost, trained, first):
+    found = kinds(job(finding("slowdown", lost), finding("host_callback", 0), productive=trained))
+    assert found[0] == first and len(found) == 2
 
 
 @pytest.mark.parametrize(("gain", "first"), [(1.5, "host_sync"), (1.12, "host_bound")])

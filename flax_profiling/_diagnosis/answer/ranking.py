@@ -8,7 +8,7 @@ from flax_profiling._diagnosis.answer import losses
 from flax_profiling._diagnosis.answer.losses import Action
 from flax_profiling._diagnosis.rules import kind_of
 from flax_profiling._diagnosis.rules.host_causes import WORK_GAIN
-from flax_profiling._diagnosis.steps import HOST_CAUSES
+from flax_profiling._diagnosis.steps import DRIFT_SECONDS, HOST_CAUSES
 from flax_profiling._job.phrases import byte_size, duration
 
 # A finding whose cost is below this share of the steps' time is listed, and not recommended.
@@ -126,8 +126,8 @@ def _from_findings(
         is_noise = kind in ("slow_step", "slowdown") and cost < losses.NOTABLE_SECONDS
         if 1 - 1 / speedup >= _NOTABLE_FINDING and not is_noise:
             # The ratio only ranks it. What the steps would take after the fix was not measured.
-            gain = f"{duration(cost)} lost"
-            return (_FASTER, -speedup), action._replace(gain=gain, speedup=speedup)
+            rank = 1 if kind == "slowdown" and cost < DRIFT_SECONDS else speedup
+            return (_FASTER, -rank), action._replace(gain=f"{duration(cost)} lost", speedup=speedup)
     if kind_of(kind).is_waste and not _has_passed(group, summary):
         return (_FASTER, -WORK_GAIN), action  # A known cause comes before a little lost time.
     return None if cost > 0 or speedup else ((_OTHER, 0.0), action)
