@@ -112,7 +112,7 @@ class Attempt:
         self.ending: Event = {}
         self.start_step: int | None = None
         self.last_step = 0
-        self.saves = 0
+        self.saves, self._saved_at = 0, None
         # The latest of `_SETTINGS` that its events gave.
         self.settings: dict[str, float] = {}
         self.nonfinite_step: int | None = None
@@ -202,8 +202,10 @@ class Attempt:
                 self.start_step = self.last_step = int(event["step"])
         elif event["type"] == "attempt_end":
             self.ending = {k: event[k] for k in ("status", "stop_reason", "error") if k in event}
-        elif is_save(event):
-            self.saves += 1
+        elif is_save(event) or (event.get("late") and event.get("name") == "checkpoint_save"):
+            # A script's own function shows only as a span, which may have Orbax's save inside.
+            self._saved_at, before = event.get("step", self._saved_at), self._saved_at
+            self.saves += self._saved_at != before
         elif event["type"] == "clock" and isinstance(offset := event.get("offset"), float):
             self.clock_offset = offset if abs(offset) < self.end else 0.0
 

@@ -276,6 +276,20 @@ def test_a_slow_loader_and_a_save_get_their_time_and_other_work_does_not(block):
     assert other.goodput["seconds"]["data_wait"] == 0
 
 
+def test_a_scripts_own_saves_count_once_each_with_or_without_orbax(block, tmp_path):
+    def save_checkpoint(state, number):
+        time.sleep(0.1)
+        if number % 2:
+            ocp.PyTreeCheckpointer().save(tmp_path / f"own{number}", {"w": np.zeros(2)})
+
+    with block() as job:
+        state = fit(fresh(), 3)
+        for number in range(4):
+            save_checkpoint(jax.block_until_ready(state), number)
+            state = fit(state, 2)
+    assert job.checkpoint_advice["saves"] == 4
+
+
 def test_a_step_with_no_gradient_is_stored_at_once_and_gives_way_to_one_that_has(block, tmp_path):
     drift = jax.jit(lambda w, x: (w + 1, x.sum()))
     with block(callbacks=None) as job:
