@@ -68,11 +68,6 @@ class Slice(NamedTuple):
     def doing(self) -> Doing:
         return self.place.doing
 
-    @property
-    def is_a_wait(self) -> bool:
-        """A loader's read is none, since it waits for that loader's own operations."""
-        return self.place.is_blocked or (self.doing is Doing.READ and not self.place.loading)
-
 
 @dataclasses.dataclass
 class Profile:
@@ -129,9 +124,11 @@ class Profile:
         elif wanted == "up_to":
             # Watching slows the host, and a fix may spare calls, so only the device sets a ceiling.
             rest = left - share(self.slices, Doing.OURS) - doubt
-            # On crowded cores, the device is slower too, but for the time that the host waits.
-            sure = self.select(lambda each: each.is_a_wait or not is_crowded)
-            left = sum(e.device for e in sure if e.doing != Doing.DISPATCH) / self.seconds - doubt
+            sure = self.select(lambda each: each.doing is not Doing.DISPATCH)
+            if is_crowded:  # The host's work slows the device too, and so does a loader's read.
+                reads = [each for each in self.reads if not each.place.loading]
+                sure = [each for each in sure if each.place.is_blocked or each in reads]
+            left = sum(each.device for each in sure) / self.seconds - doubt
             is_long = left * self.seconds >= _LEAST_LEFT_SECONDS * self.steps
             is_known &= is_long and rest <= 1.25 * left
         return {"speedup": 1 / left if is_known and 0.01 < left < 1 else 0.0, "speedup_is": wanted}

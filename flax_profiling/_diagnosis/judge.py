@@ -6,8 +6,8 @@ from typing import Any
 
 from flax_profiling._common.errors import BUG_ADVICE, describe
 from flax_profiling._diagnosis.finding import Finding, Json
-from flax_profiling._diagnosis.rule import HOLD_SECONDS, Context, Rule
-from flax_profiling._diagnosis.steps import CORE_QUEUE, DRIFT_SECONDS, GARBAGE_COLLECTOR, Steps, Timed
+from flax_profiling._diagnosis.rule import DRIFT_SECONDS, HOLD_SECONDS, Context, Rule
+from flax_profiling._diagnosis.steps import CORE_QUEUE, GARBAGE_COLLECTOR, Steps, Timed
 from flax_profiling._job.log.layout import Event
 
 # Steps reach the rules in batches, since one call for each would cost more than the rules do.

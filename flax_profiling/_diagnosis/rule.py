@@ -12,6 +12,8 @@ from flax_profiling._diagnosis.steps import Holdups
 Findings = Iterator[Finding]
 # How long a finding may wait for the samples of the host that could explain it.
 HOLD_SECONDS = 3.0
+# Other programs take a core now and then, so a smaller loss may be none of the job's doing.
+DRIFT_SECONDS = 30.0
 
 
 @dataclass

@@ -28,8 +28,6 @@ GARBAGE_COLLECTOR = "Python's garbage collector"
 CORE_QUEUE = "the queue for a CPU core"
 # These delay every phase, and every process through its collectives.
 HOST_CAUSES = (GARBAGE_COLLECTOR, CORE_QUEUE)
-# Other programs take a core now and then, so a smaller loss may be none of the job's doing.
-DRIFT_SECONDS = 30.0
 _MAX_PAUSES = 8192
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from flax_profiling._diagnosis.answer import losses
 from flax_profiling._diagnosis.answer.losses import Action
+from flax_profiling._diagnosis.rule import DRIFT_SECONDS
 from flax_profiling._diagnosis.rules import kind_of
 from flax_profiling._diagnosis.rules.host_causes import WORK_GAIN
-from flax_profiling._diagnosis.steps import DRIFT_SECONDS, HOST_CAUSES
+from flax_profiling._diagnosis.steps import HOST_CAUSES
 from flax_profiling._job.phrases import byte_size, duration
 
 # A finding whose cost is below this share of the steps' time is listed, and not recommended.
