@@ -807,3 +807,52 @@ def transformer_blocks_compiled_one_by_one(clock, fixed):
         layers = jax.tree.map(lambda *parts: jnp.stack(parts), *layers)
     for _ in clock:
         layers, _ = train_step(layers, x)  # Blamed.
+
+
+@report("https://github.com/bayesflow-org/bayesflow/issues/370", "recompile")
+def simulator_draws_its_sample_size(clock, fixed):
+    numbers, most = np.random.default_rng(0), 100
+
+    def simulate():
+        count = numbers.integers(10, most + 1)  # Blamed.
+        length = most if fixed else count  # Blamed.
+        centres = numbers.standard_normal((64, 1), np.float32)
+        draws = centres + numbers.standard_normal((64, length), np.float32)  # Blamed.
+        draws[:, count:] = 0
+        return draws, np.float32(count), centres
+
+    @jax.jit
+    def train_step(params, draws, count, centres):  # Blamed.
+        def misfit(params):
+            features = forward(params, draws[..., None] * jnp.linspace(-1, 1, 64))
+            return jnp.mean((features.sum(1) / count - centres) ** 2)
+
+        return jax.tree.map(lambda w, g: w - 0.01 * g, params, jax.grad(misfit)(params))
+
+    params = weights(64)
+    for _ in clock:
+        batch = simulate()  # Blamed.
+        params = train_step(params, *batch)  # Blamed.
+
+
+@report("https://github.com/goodfire-ai/spd/pull/967", "recompile", "eval")
+def masked_probes_built_for_each_evaluation(clock, fixed):
+    def build_probe(is_random):
+        def drift(params, x, key):
+            masks = jax.random.uniform(key, (len(params), 128)) if is_random else [0.9] * 3
+            masked = [w * mask for w, mask in zip(params, masks, strict=True)]
+            return jnp.mean((forward(masked, x) - forward(params, x)) ** 2)
+
+        return eqx.filter_jit(drift)  # Blamed.
+
+    def evaluate(params):
+        probes = kept if fixed else [build_probe(False), build_probe(True)]  # Blamed.
+        return [float(probe(params, held_out, key)) for probe in probes]  # Blamed.
+
+    params, x, train_step = weights(), jnp.asarray(rows(2048)), jax.jit(descend)
+    kept, drifts = [build_probe(False), build_probe(True)], []
+    held_out, key = jnp.asarray(rows()), jax.random.key(0)
+    for number in clock:
+        params, _ = train_step(params, x)
+        if number % 40 == 0:
+            drifts.append(evaluate(params))  # Blamed.

@@ -408,3 +408,67 @@ def jitted_kernel_made_but_never_called(clock, fixed):
     params, x = weights(32, 16), jnp.asarray(rows(1024, 32))
     for number in clock:
         params = (compiled if fixed else kernel)(keys[number % 1024], params, x)  # Blamed.
+
+
+@report("https://github.com/StoneT2000/robojax/pull/3", "eager_ops", "host_bound", "input_bound")
+def rollout_fields_gathered_with_no_jit(clock, fixed):
+    numbers, horizon, worlds = np.random.default_rng(0), 256, 16
+    scalars = "action", "reward", "value", "advantage", "target", "chance", "done", "length"
+    rollout = {name: jnp.asarray(rows(horizon, worlds)) for name in scalars}
+    rollout["seen"] = jnp.asarray(rows(horizon * worlds).reshape(horizon, worlds, -1))
+
+    def gather(rollout, times, places):  # Blamed.
+        return {name: field[times, places] for name, field in rollout.items()}  # Blamed.
+
+    @jax.jit
+    def train_step(params, batch):
+        def surrogate(params):
+            mean, value = forward(params, batch["seen"])[:, :2].T
+            ratio = jnp.exp(-((batch["action"] - mean) ** 2) - batch["chance"])
+            gain = ratio.clip(0.8, 1.2) * batch["advantage"]
+            return jnp.mean((value - batch["target"]) ** 2 - gain)
+
+        return jax.tree.map(lambda w, g: w - 1e-3 * g, params, jax.grad(surrogate)(params))
+
+    params, gather = weights(), jax.jit(gather) if fixed else gather
+    for _ in clock:
+        times, places = (numbers.integers(0, size, 1024, "i4") for size in (horizon, worlds))
+        batch = gather(rollout, times, places)  # Blamed.
+        params = train_step(params, batch)
+
+
+@report("https://github.com/google/jaxopt/pull/119", "eager_ops", "host_bound")
+def printing_hook_keeps_the_solver_eager(clock, fixed):
+    """The fix moves the hook out and jits the update. Here the steps are counted in Python."""
+
+    class Residual(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for _ in range(4):
+                x = x + nn.Dense(128)(nn.relu(nn.LayerNorm()(x)))  # Blamed.
+            return x
+
+    def misfit(params, x):
+        return jnp.mean((network.apply(params, x) - x) ** 2)  # Blamed.
+
+    def show(number, loss):
+        if number % 100 == 0:
+            lines.append(f"{number}: {float(loss):.3f}")
+
+    def update(params, velocity, x, hook=None):  # Blamed.
+        if hook:
+            hook()
+        loss, grads = jax.value_and_grad(misfit)(params, x)  # Blamed.
+        updates, velocity = sgd.update(grads, velocity)  # Blamed.
+        return optax.apply_updates(params, updates), velocity, loss  # Blamed.
+
+    network, sgd, x = Residual(), optax.sgd(1e-3, 0.9, nesterov=True), jnp.asarray(rows(512))
+    params, compiled = network.init(jax.random.key(0), x), jax.jit(update)
+    velocity, loss, lines = sgd.init(params), 0.0, []
+    for number in clock:
+        hook = functools.partial(show, number, loss)
+        if fixed:
+            hook()
+            params, velocity, loss = compiled(params, velocity, x)
+        else:
+            params, velocity, loss = update(params, velocity, x, hook)  # Blamed.

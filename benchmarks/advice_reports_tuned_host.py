@@ -419,3 +419,30 @@ def estimator_steps_dispatched_from_python(clock, fixed):
         else:
             for _ in range(100):  # Blamed.
                 params, _ = one_iteration(params, x)  # Blamed.
+
+
+@report("https://github.com/PlasmaControl/DESC/issues/1404", "host_bound", "host_sync")
+def same_constraints_factorized_at_each_update(clock, fixed):
+    """One gradient step stands in for the thread's inner solve."""
+    constraints = np.random.default_rng(2).standard_normal((160, 256), np.float32)
+
+    def factorize():
+        left, sizes, right = np.linalg.svd(constraints)  # Blamed.
+        inverse = (right[:160].T / sizes) @ left.T  # Blamed.
+        return jnp.asarray(inverse), jnp.asarray(right[160:].T)  # Blamed.
+
+    @jax.jit
+    def train_step(params, inverse, null_space, targets, x):
+        def misfit(params):
+            first = (inverse @ targets)[:, None] + null_space @ params[0]
+            return loss_of([first, *params[1:]], x)
+
+        loss, grads = jax.value_and_grad(misfit)(params)
+        return jax.tree.map(lambda w, g: w - 0.01 * g, params, grads), loss
+
+    (first, *rest), x = weights(256), jnp.asarray(rows(768, 256))
+    params, kept, targets = [first[:96], *rest], factorize(), np.ones(160, np.float32)
+    for _ in clock:
+        factors = kept if fixed else factorize()  # Blamed.
+        params, loss = train_step(params, *factors, targets, x)
+        targets = targets * (1 - 1e-3 * float(loss))  # Blamed.

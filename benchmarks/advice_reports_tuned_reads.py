@@ -8,6 +8,7 @@ import os
 import queue
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.experimental
@@ -571,3 +572,60 @@ def best_loss_compared_after_each_iteration(clock, fixed):
                 params, loss = iterate(params, x)  # Blamed.
                 if loss < best - 1e-9:  # Blamed.
                     best = loss
+
+
+@report("https://github.com/AI-Hypercomputer/maxtext/pull/390", "host_sync", "host_bound")
+def metrics_of_the_running_step_written(clock, fixed):
+    """A sleep stands in for the writer. The gap is a far larger share than in the thread."""
+
+    def write(number, loss):
+        lines.append(f"{number}: {float(loss):.3f}")  # Blamed.
+        time.sleep(0.004)  # Blamed.
+
+    params, x, train_step = weights(), jnp.asarray(rows(3072)), jax.jit(descend)
+    lines, waiting = [], None
+    for number in clock:
+        params, loss = train_step(params, x)
+        due, waiting = (waiting, (number, loss)) if fixed else ((number, loss), None)
+        if due:
+            write(*due)  # Blamed.
+
+
+@report("https://github.com/AI-Hypercomputer/maxdiffusion/pull/186", "input_bound", "host_sync")
+def latents_fetched_between_the_steps(clock, fixed):
+    """Of the thread's changes, this is the prefetch. A sleep stands in for the storage."""
+
+    def records(latents):
+        while True:
+            time.sleep(0.004)  # Blamed.
+            yield jax.device_put(latents)  # Blamed.
+
+    params, train_step, batches = weights(), jax.jit(descend), records(rows(3072))
+    batch, losses = next(batches), []
+    with ThreadPoolExecutor(1) as pool:
+        for _ in clock:
+            coming = pool.submit(next, batches) if fixed else None
+            params, loss = train_step(params, batch)
+            losses.append(float(loss))  # Blamed.
+            batch = coming.result() if fixed else next(batches)  # Blamed.
+
+
+@report("https://github.com/markean/aimz/issues/279", "input_bound", "host_sync", "eager_ops")
+def epoch_shuffled_on_the_device(clock, fixed):
+    data, size = rows(32768, 32), 8192
+
+    def loader(key):
+        while True:
+            key, draw = jax.random.split(key)
+            if fixed:
+                seed = np.asarray(jax.random.key_data(draw))
+                order = np.random.default_rng(seed).permutation(len(data))
+            else:
+                order = np.asarray(jax.random.permutation(draw, len(data)))  # Blamed.
+            for chosen in order.reshape(-1, size):
+                yield data.take(chosen, axis=0)
+
+    params, train_step, batches = weights(32), jax.jit(descend), loader(jax.random.key(0))
+    for _ in clock:
+        batch = next(batches)  # Blamed.
+        params, _ = train_step(params, batch)
