@@ -80,11 +80,10 @@ class Profile:
     load: float = 0.0
 
     def __post_init__(self) -> None:
-        slices = self.slices
-        self.seconds = seconds_of(slices)
-        self.device = sum(each.device for each in slices)
-        self.idle_share = 1 - self.device / self.seconds if slices else 0.0
-        self.guessed = sum(each.guessed for each in slices) / (self.seconds or 1.0)
+        self.seconds = seconds_of(self.slices)
+        self.device = sum(each.device for each in self.slices)
+        self.idle_share = 1 - self.device / self.seconds if self.slices else 0.0
+        self.guessed = sum(each.guessed for each in self.slices) / (self.seconds or 1.0)
         # On a CPU, work hides behind the device only while a core is free.
         self.on_cores = self.seconds * self.load / 0.75
         self.reads = self.select(lambda each: each.doing is Doing.READ)

@@ -173,6 +173,13 @@ def test_a_read_is_blamed_only_if_a_core_is_free_for_the_work_that_it_exposes(lo
     assert [cause.kind for cause in causes_in(dataclasses.replace(found, load=load))] == [kind]
 
 
+def test_a_read_that_exposes_a_sleep_is_blamed_however_full_the_device_keeps_the_cores():
+    place, *times = part(WORK, [6], 10)
+    found = profile(part(READ, [5], 30, 30), (place._replace(is_blocked=True), *times))
+    (cause,) = causes_in(dataclasses.replace(found, load=0.75))
+    assert (cause.kind, cause.line.number, cause.left) == ("host_sync", 5, pytest.approx(0.75))
+
+
 def test_a_helper_is_entered_only_if_one_of_its_lines_holds_the_time():
     assert verdict(part(WORK, [6, 20], 28, 5), part(WORK, [6, 21], 2))[0][1] == 20
     assert verdict(*(part(WORK, [6, line], 10, 2) for line in (20, 21, 22)))[0][1] == 6

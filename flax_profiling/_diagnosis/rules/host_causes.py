@@ -120,10 +120,13 @@ def read_in(profile: Profile) -> Cause | None:
     if unpaused < READ_GAIN * profile.seconds_without(profile.collections, reads_too=True):
         return None
     unread = profile.seconds_without([], reads_too=True)
+    # The time that the host sleeps through needs no core, however full the device keeps them.
+    awake = sum(each.device if each.place.is_blocked else each.seconds for each in profile.slices)
+    on_cores = min(profile.on_cores, awake)
     speedup_is: SpeedupIs = "up_to"
     # Behind a library's wait, a read of the user's costs nothing.
     if seconds_of(waits) > seconds_of(reads):
-        if not is_worth(profile, waits, max(unread, profile.on_cores), _LIBRARY_GAIN):
+        if not is_worth(profile, waits, max(unread, on_cores), _LIBRARY_GAIN):
             return None
         line, (wait, *_) = by_line(waits, -1)[0]
         library = wait.place.library
@@ -136,7 +139,7 @@ def read_in(profile: Profile) -> Cause | None:
     else:
         unread = max(unread, profile.seconds - seconds_of(reads))
         gain = WORK_GAIN if profile.on_cores > unread else READ_GAIN
-        if not is_worth(profile, reads, max(unread, profile.on_cores), gain):
+        if not is_worth(profile, reads, max(unread, on_cores), gain):
             return None
         # A step's first read does all the waiting, so others are named however little they cost.
         line, *others = [line for line, _ in by_line(reads, -1)[:MAX_LISTED]]
@@ -187,11 +190,10 @@ def work_in(profile: Profile, read: Cause | None, reshaped: Collection[str]) -> 
         if kind == "input_bound":
             yield cause._replace(**loader_words(line, part))
             continue
-        advice, others, inside = _FIXES[doing], "", inside_of(part)
         trainer = max(part, key=lambda each: each.seconds).place.library
         if trainer and trainer not in _LIBRARY_FIXES:
             continue
-        advice = _LIBRARY_FIXES.get(trainer, advice)
+        advice, others, inside = _LIBRARY_FIXES.get(trainer, _FIXES[doing]), "", inside_of(part)
         if kind == "eager_ops":
             advice = _eager_fix(profile, line, part, reshaped)
             # `jit` also fuses what the device does, and that could not be timed apart.
