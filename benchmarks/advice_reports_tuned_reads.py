@@ -225,7 +225,7 @@ def progress_bar_averages_on_the_device(clock, fixed):
     model.fit(((x, x) for _ in clock), callbacks=[Bar()], verbose=0, shuffle=False)  # Blamed.
 
 
-@report("https://github.com/marin-community/levanter/pull/263", "input_bound")
+@report("https://github.com/marin-community/levanter/pull/263", "input_bound", "host_sync")
 def batches_loaded_on_the_training_thread(clock, fixed):
     def read_batches():
         numbers = np.random.default_rng(0)
