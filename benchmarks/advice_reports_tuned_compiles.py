@@ -856,3 +856,18 @@ def masked_probes_built_for_each_evaluation(clock, fixed):
         params, _ = train_step(params, x)
         if number % 40 == 0:
             drifts.append(evaluate(params))  # Blamed.
+
+
+@report("https://github.com/mlcommons/algorithmic-efficiency/pull/144", "recompile")
+def pmap_wrapped_anew_in_each_update(clock, fixed):
+    params, x = [each[None] for each in weights()], jnp.asarray(rows())[None]
+
+    def update(params, x, rate):
+        grads = jax.lax.pmean(jax.grad(loss_of)(params, x), "devices")
+        return jax.tree.map(lambda w, g: w - rate * g, params, grads)
+
+    train_step = jax.pmap(functools.partial(update, rate=0.01), "devices")
+    for _ in clock:
+        if not fixed:
+            train_step = jax.pmap(functools.partial(update, rate=0.01), "devices")  # Blamed.
+        params = train_step(params, x)  # Blamed.

@@ -472,3 +472,25 @@ def printing_hook_keeps_the_solver_eager(clock, fixed):
             params, velocity, loss = compiled(params, velocity, x)
         else:
             params, velocity, loss = update(params, velocity, x, hook)  # Blamed.
+
+
+@report("https://github.com/gradhep/neos/issues/2", "eager_ops")
+def analysis_optimized_with_no_jit(clock, fixed):
+    """The objective is the significance of soft histograms, in place of a fitted CLs value."""
+    params, events, edges = weights(8), jnp.asarray(rows(512, 8)), jnp.linspace(-1, 1, 5)
+
+    def counts(params, x):
+        below = jax.nn.sigmoid((edges - forward(params, x)[:, :1]) / 0.2)
+        return jnp.diff(below.sum(0))
+
+    def objective(params, events):
+        signal, background = counts(params, events[:256] + 0.5), counts(params, events[256:])
+        return -jnp.log(jnp.sum(signal**2 / (background + 1)))
+
+    def update(params, events):
+        grads = jax.grad(objective)(params, events)  # Blamed.
+        return jax.tree.map(lambda w, g: w - 1e-3 * g, params, grads)
+
+    train_step = jax.jit(update) if fixed else update
+    for _ in clock:
+        params = train_step(params, events)  # Blamed.

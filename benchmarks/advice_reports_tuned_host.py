@@ -1,6 +1,8 @@
 """Public reports of work on the host and garbage collection, on which the rules were tuned."""
 
 import collections
+import copy
+import functools
 import gc
 import random
 
@@ -446,3 +448,50 @@ def same_constraints_factorized_at_each_update(clock, fixed):
         factors = kept if fixed else factorize()  # Blamed.
         params, loss = train_step(params, *factors, targets, x)
         targets = targets * (1 - 1e-3 * float(loss))  # Blamed.
+
+
+def _adam(params):
+    """The first state of a run with Adam, and the function that advances it."""
+    optimizer = optax.adam(1e-3)
+
+    def update(state, x):
+        params, moments = state
+        loss, grads = jax.value_and_grad(loss_of)(params, x)
+        changes, moments = optimizer.update(grads, moments)
+        return (optax.apply_updates(params, changes), moments), loss
+
+    return (params, optimizer.init(params)), update
+
+
+@report("https://github.com/apax-hub/apax/pull/220", "host_bound")
+def small_structures_sent_batch_by_batch(clock, fixed):
+    state, update = _adam(weights(8))
+    group = rows(32 * 4, 8).reshape(32, 4, 8)
+    train_step = jax.jit(update)
+    train_steps = jax.jit(functools.partial(jax.lax.scan, update))
+    for _ in clock:
+        if fixed:
+            state, _ = train_steps(state, group)
+        else:
+            for batch in group:  # Blamed.
+                state, _ = train_step(state, batch)  # Blamed.
+
+
+@report("https://github.com/p-doom/jasmine/pull/152", "host_sync", "host_bound")
+def nan_checks_left_switched_on(clock, fixed):
+    """A review proposes the fix, with no timing. The flag is set for the loop, not the process."""
+    state, update = _adam(weights(64, 8))
+    x, train_step = jnp.asarray(rows(64, 64)), jax.jit(update)
+    with jax.debug_nans(not fixed):  # Blamed.
+        for _ in clock:
+            state, _ = train_step(state, x)  # Blamed.
+
+
+@report("https://github.com/deepqmc/deepqmc/pull/107", "host_bound", "eager_ops")
+def state_deep_copied_in_each_step(clock, fixed):
+    """The thread removes the copies as needless, and does not say what that gave."""
+    state, update = _adam(weights(64, 8))
+    x, train_step, latest = jnp.asarray(rows(64, 64)), jax.jit(update), {}
+    for _ in clock:
+        state, _ = train_step(state, x)
+        latest["state"] = state if fixed else copy.deepcopy(state)  # Blamed.

@@ -455,3 +455,46 @@ def exact_losses_after_each_epoch(clock, fixed):
         if number % len(training) == 0:
             history.append([average_loss(params, each) for each in (training, holdout)])  # Blamed.
         params, _ = train_step(params, training[number % len(training)])
+
+
+@report("https://github.com/cgarciae/treex/issues/49", "host_callback")
+def batches_pulled_in_by_a_callback(clock, fixed):
+    """It has `io_callback` for the thread's `host_callback`, which JAX has since removed."""
+    params, batches = weights(64), rows(64 * 128, 64).reshape(64, 128, 64)
+    numbers, shape = np.random.default_rng(0), jax.ShapeDtypeStruct((128, 64), "f4")
+
+    def load():
+        return batches[numbers.integers(64)]
+
+    @jax.jit
+    def load_and_train(params):
+        x = jax.experimental.io_callback(load, shape, ordered=True)  # Blamed.
+        return descend(params, x)
+
+    train_step = jax.jit(descend)
+    for _ in clock:
+        if fixed:
+            params, _ = train_step(params, load())
+        else:
+            params, _ = load_and_train(params)  # Blamed.
+
+
+@report("https://github.com/google-deepmind/mujoco_playground/pull/129", "eval", "host_bound")
+def separate_rollouts_only_for_the_score(clock, fixed):
+    """The thread adds a switch to report the training loss instead, and gives no timing for it."""
+    params, x, starts = weights(), jnp.asarray(rows()), jnp.asarray(rows(128))
+    train_step, log = jax.jit(descend), []
+
+    @jax.jit
+    def evaluate(params, starts):
+        def act(observation, _):
+            observation = 0.9 * observation + 0.1 * forward(params, observation)
+            return observation, -jnp.mean(observation**2)
+
+        return jax.lax.scan(act, starts, length=250)[1].sum()
+
+    evaluate(params, starts)
+    for number in clock:
+        params, loss = train_step(params, x)
+        if number % 50 == 49:
+            log.append(float(loss if fixed else evaluate(params, starts)))  # Blamed.

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from advice_reports import report
-from advice_reports_model import descend, forward, rows, weights
+from advice_reports_model import descend, forward, loss_of, rows, weights
 from flax import linen as nn
 from flax import nnx
 from flax.training.train_state import TrainState
@@ -628,4 +628,64 @@ def epoch_shuffled_on_the_device(clock, fixed):
     params, train_step, batches = weights(32), jax.jit(descend), loader(jax.random.key(0))
     for _ in clock:
         batch = next(batches)  # Blamed.
+        params, _ = train_step(params, batch)
+
+
+@report("https://github.com/rail-berkeley/serl/pull/30", "host_sync", "input_bound", "host_bound")
+def learner_waits_after_each_update(clock, fixed):
+    """A sleep stands for the time that the replay buffer takes to give a batch."""
+    params, x, train_step, published = weights(256), rows(768, 256), jax.jit(descend), {}
+
+    def sample():
+        time.sleep(0.004)
+        return x
+
+    for number in clock:
+        params, _ = train_step(params, sample())
+        if not fixed:
+            jax.block_until_ready(params)  # Blamed.
+        if number % 30 == 29:
+            published["actor"] = jax.block_until_ready(params)
+
+
+@report(
+    "https://github.com/AI-Hypercomputer/maxtext/pull/3840",
+    "host_sync",
+    "input_bound",
+    "host_bound",
+)
+def evaluation_metrics_read_at_once(clock, fixed):
+    """This is the lesser of the thread's two faults. The other only inflates a logged time."""
+    params, x, held_back = weights(256), rows(768, 256), jnp.asarray(rows(64, 256))
+    train_step, eval_step, earlier, log = jax.jit(descend), jax.jit(loss_of), 0.0, []
+
+    def load():
+        time.sleep(0.004)  # Storage.
+        return x
+
+    for _ in clock:
+        params, _ = train_step(params, load())
+        score = eval_step(params, held_back)
+        log.append(float(earlier if fixed else score))  # Blamed.
+        earlier = score
+
+
+@report("https://github.com/Artur-Galstyan/jaxonloader/issues/6", "input_bound")
+def images_normalized_at_each_lookup(clock, fixed):
+    """The thread times a PyTorch loader alone. Here a NumPy one feeds a training step."""
+    params, train_step, numbers = weights(64), jax.jit(descend), np.random.default_rng(0)
+    images = numbers.integers(0, 256, (4096, 64), np.uint8)
+
+    def transform(image):
+        scaled = image.astype("f4") / 255
+        return (scaled - 0.13) / 0.31
+
+    def loader():
+        for _ in clock:
+            chosen = images[numbers.integers(4096, size=256)]
+            yield chosen if fixed else np.stack([transform(each) for each in chosen])  # Blamed.
+
+    if fixed:
+        images = transform(images)
+    for batch in loader():  # Blamed.
         params, _ = train_step(params, batch)
