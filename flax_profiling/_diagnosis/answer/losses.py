@@ -20,7 +20,7 @@ WORDS = {
     "eval": ("evaluating", "Evaluate less often, or on less data."),
     "lost_work": ("steps that had to be done again", "Save checkpoints more often."),
     "downtime": ("downtime between attempts", "Have the job restarted sooner when it dies."),
-    "other_programs": ("programs other than the step", "Run them less often, or on less data."),
+    "other_programs": ("other programs and the work after them", "Do those less often."),
     "after_training": ("what the script does after its last step", "This is paid once."),
     "other": ("host work between steps", "Wrap parts of the loop in run.span(name) to find it."),
 }

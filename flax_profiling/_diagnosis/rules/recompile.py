@@ -24,7 +24,7 @@ _ADVICE = {
     "": "Keep the shapes, structure and static values of its arguments the same in every call.",
 }
 _INTO_JIT = "Move the operation into a function that is jitted once, outside the loop."
-_NEW_SHAPES = "Its shapes change, which jit would not cure. Do it with NumPy, or pad to one shape."
+_NEW_SHAPES = "Its shapes or static values change. Use NumPy, or keep them fixed, as by padding."
 
 
 class Recompile(Rule):
