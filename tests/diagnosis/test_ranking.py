@@ -77,7 +77,12 @@ def test_of_two_findings_on_one_line_the_costlier_gives_the_fix():
 
 @pytest.mark.parametrize(
     ("lost", "trained", "first"),
-    [(1.5, 4, "host_callback"), (80, 1000, "host_callback"), (40, 100, "slowdown")],
+    [
+        (1.5, 4, "host_callback"),
+        (8, 100, "host_callback"),
+        (80, 1000, "host_callback"),
+        (40, 100, "slowdown"),
+    ],
 )
 def test_a_waste_with_no_figure_comes_before_a_small_loss_with_no_cause(lost, trained, first):
     found = kinds(job(finding("slowdown", lost), finding("host_callback", 0), productive=trained))
